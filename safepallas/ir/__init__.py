@@ -1,0 +1,1 @@
+"""The Program, and the tools that every pass uses to read and rewrite one."""

@@ -1,0 +1,78 @@
+"""Finds the user's line behind a traced operation, an exception or the current call."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property, partial
+from typing import Any
+
+import beartype
+import jax
+import jaxtyping
+
+from safepallas import errors
+from safepallas.errors import Line
+
+_LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, jaxtyping, beartype, errors))
+_SHIPPED_KERNELS = os.path.join(_LIBRARIES[0], "experimental", "pallas", "ops")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@cache
+def is_user_file(file: str) -> bool:
+    if file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file:
+        return False
+    return file.startswith(_SHIPPED_KERNELS) or not file.startswith((*_LIBRARIES, "<@beartype", "<frozen"))
+
+
+def _first_user_line(frames: Iterable[tuple[str, int]]) -> Line | None:
+    return next((Line(file, number) for file, number in frames if is_user_file(file)), None)
+
+
+class Source:
+    """Where an operation came from. Decoding a traceback is slow, so it waits until a message needs it."""
+
+    def __init__(self, origin: Any = None) -> None:
+        self.origin = origin
+        """A `Line`, a JAX traceback or None."""
+
+    @cached_property
+    def line(self) -> Line | None:
+        if self.origin is None or isinstance(self.origin, Line):
+            return self.origin
+        return _first_user_line((frame.file_name, frame.line_num) for frame in self.origin.frames)
+
+    def inside(self, *functions: str) -> bool:
+        """Whether one of these functions of JAX made the operation."""
+        if self.origin is None or isinstance(self.origin, Line):
+            return False
+        for code in self.origin.raw_frames()[0]:
+            if is_user_file(code.co_filename):
+                break
+            if code.co_name in functions:
+                return True
+        return False
+
+
+NOWHERE = Source()
+
+
+def calling_line() -> Line | None:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return _first_user_line((frame.f_code.co_filename, number) for frame, number in frames)
+
+
+def raising_line(error: BaseException) -> Line | None:
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return _first_user_line((frame.f_code.co_filename, number) for frame, number in frames)
+
+
+def defining_line(function: Callable[..., Any]) -> Line | None:
+    while isinstance(function, partial):
+        function = function.func
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return Line(code.co_filename, code.co_firstlineno) if code else calling_line()
