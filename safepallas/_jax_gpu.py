@@ -1,0 +1,51 @@
+"""The private JAX imports and version differences that only the GPU needs. Importing this needs jax 0.11.2."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax._src.pallas.mosaic_gpu.core import UnswizzleRef, UntilingTransform
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+from jax._src.state.indexing import NDIndexer
+from jax._src.state.types import TransformedRef
+from jax.experimental.mosaic.gpu import fragmented_array, utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from safepallas._jax import VERSION
+
+__all__ = ["InterpretGPUParams", "arith", "ir", "llvm", "utils", "vector"]
+
+ACCUMULATOR_LAYOUT = fragmented_array.WGMMA_LAYOUT_ACC_32BIT
+LANE_SEMANTICS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True)
+"""No layout inference, and no barriers but those that the kernel asks for."""
+
+
+def ref_type(transforms: tuple[Any, ...], write: bool) -> Any:
+    """From 0.12, inline MLIR must declare that it does not write an input."""
+    return plgpu.RefType(transforms, write=write) if VERSION >= (0, 12) else plgpu.RefType(transforms)
+
+
+def call_external(name: str, inputs: Sequence[Any]) -> Any:
+    """Calls a function whose result has the type of its first operand, declaring it if need be."""
+    module = ir.InsertionPoint.current.block.owner.operation
+    while module.name not in ("gpu.module", "builtin.module"):
+        module = module.parent
+    if name not in ir.SymbolTable(module):
+        signature = ir.Type.parse(f"!llvm.func<{inputs[0].type} ({', '.join(str(x.type) for x in inputs)})>")
+        with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
+            llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature))
+    return llvm.call(inputs[0].type, inputs, [], [], callee=name)
+
+
+def views_of(ref: Any) -> tuple[Any, list[Any]]:
+    """The ref behind a view, and the view's steps: the indices of each `.at[]`, or the name of any other transform."""
+    if not isinstance(ref, TransformedRef):
+        return ref, []
+    base, steps = views_of(ref.ref)
+    for transform in ref.transforms:
+        if not isinstance(transform, UnswizzleRef | UntilingTransform):  # before 0.12, an allocation shows these
+            steps.append(transform.indices if isinstance(transform, NDIndexer) else type(transform).__name__)
+    return base, steps
