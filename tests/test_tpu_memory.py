@@ -42,7 +42,7 @@ def run(program, arguments):
 
 def filled(rng, shape, dtype):
     """Small whole numbers, which every dtype adds exactly."""
-    return np.asarray(rng.integers(0, 2 if dtype == bool else 12, shape)).astype(dtype)
+    return np.asarray(rng.integers(0, 2 if dtype.kind == "b" else 12, shape)).astype(dtype)
 
 
 class Kernel:

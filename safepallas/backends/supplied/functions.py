@@ -12,6 +12,7 @@ from jax import lax
 
 from safepallas.backends.supplied.moves import Array, reinterpret
 from safepallas.backends.supplied.reductions import SIGN
+from safepallas.backends.supplied.sorting import total_order
 
 _HUGE = 1e9
 """Beyond this, adding 1 to a square changes nothing, and the square may overflow."""
@@ -93,7 +94,7 @@ _I0, _I1 = partial(_scaled_bessel, 0), partial(_scaled_bessel, 1)
 
 
 def bessel_i1e(x: Array) -> Array:
-    a = lax.min(abs(x), np.finfo(np.float32).max)
+    a = abs(x)
     return _with_sign_of(x, _fitted(_I1, 4.0, a) * lax.rsqrt(1 + a) * jnp.where(a > _HUGE, 1, a / (1 + a)))
 
 
@@ -122,7 +123,7 @@ def digamma(x: Array) -> Array:
     value = lax.log(z) - 0.5 / z - _horner([0, 1 / 12, -1 / 120, 1 / 252], 1 / (z * z))
     value -= sum(1 / (a + n) for n in range(_SHIFT))
     angle = _half_turns(x)
-    reflected = jnp.where(angle == 0, np.nan, value - math.pi * lax.cos(angle) / lax.sin(angle))
+    reflected = jnp.where((angle == 0) & (x != 0), np.nan, value - math.pi * lax.cos(angle) / lax.sin(angle))
     return jnp.where(x < 0.5, reflected, value)
 
 
@@ -150,7 +151,9 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "digamma": digamma,
     "erfc": erfc,
     "expm1": expm1,
+    "le_to": lambda x, y: total_order(x) <= total_order(y),
     "lgamma": lgamma,
+    "lt_to": lambda x, y: total_order(x) < total_order(y),
     "reduce_precision": reduce_precision,
     "sinh": sinh,
 }

@@ -15,9 +15,11 @@ from jax.lax import GatherScatterMode
 from safepallas.ir.builder import Builder
 from safepallas.ir.dims import signature
 from safepallas.ir.interpreter import Rewriter
+from safepallas.ir.numerics import identity
 from safepallas.ir.program import INT, TRUE, ZERO, Atom, Buffer, Const, Op, Shape, Space, Span, View, const
 
 Lane = Sequence[Atom]
+_ONE_HOT_LANES = 2**19
 _SCATTER_KINDS = {"add": "sum", "sub": "sum", "mul": "prod", "min": "min", "max": "max"}
 
 
@@ -87,7 +89,16 @@ class ScalarIndexing(Rewriter):
         else:
             self.copy(op, [mask, value])
 
-    on_atomic = on_store
+    def on_atomic(self, op: Op, mask: Atom, value: Atom) -> None:
+        b, view, kind = self.b, self.view(op.view), op.params["kind"]
+        shape, on_chip = view.shape + view.buffer.shape, view.buffer.space in (Space.BLOCK, Space.REGISTER)
+        if not (view.gather_shape and len(view.spans) == 1 and on_chip and math.prod(shape) <= _ONE_HOT_LANES):
+            return self.on_store(op, mask, value)
+        lanes = range(len(view.shape))  # a histogram: compare every lane with every bin at once
+        index = b.broadcast(b.select(mask, view.spans[0].start, -1), shape, lanes)
+        hit = b.equal(index, b.iota(shape, len(lanes)))
+        terms = b.select(hit, b.broadcast(value, shape, lanes), identity(kind, value.dtype))
+        return b.store(View.of(view.buffer), b.reduce(kind, terms, lanes), TRUE, "atomic", kind=kind)
 
     def scattered(self, op: Op, view: View, mask: Atom, value: Atom) -> None:
         b, views, masks, values = self.b, self.lane_views(view), reader(self.b, mask), reader(self.b, value)

@@ -13,9 +13,8 @@ import numpy as np
 from jax import lax
 
 from safepallas.backends import NO_FAULT, record_length
-from safepallas.backends.supplied.indexing import ScalarIndexing
 from safepallas.backends.supplied.moves import Array, cast
-from safepallas.backends.tpu import aliases, copies, dtypes, layout, limits, record, staging, storage, windows
+from safepallas.backends.tpu import aliases, copies, dtypes, gathers, layout, limits, record, staging, storage, windows
 from safepallas.backends.tpu.call import Call
 from safepallas.backends.tpu.chips import Chip
 from safepallas.backends.tpu.limits import Budget
@@ -29,9 +28,9 @@ def _legalise(program: Program, chip: Chip, interpret: bool) -> Program:
     """The outputs keep their order. Those that the passes add follow, the fault record first."""
     program = dtypes.check_dtypes(program, interpret)
     program = copies.sort_copies(program)
-    program = ScalarIndexing(program).rewrite()
-    program = windows.align_blocks(program, chip)
-    program = staging.keep_small_arrays_on_chip(program, chip)
+    program = windows.align_blocks(aliases.unshare_outputs(program), chip)
+    program = aliases.unshare_outputs(staging.keep_small_arrays_on_chip(program, chip))
+    program = gathers.index_by_scalars(program, chip)
     program = staging.stage_global_accesses(program, chip)
     program = aliases.preload_outputs(program)
     program = record.keep_record(program)

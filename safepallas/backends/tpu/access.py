@@ -19,9 +19,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from safepallas.analysis.scalars import Scalars
 from safepallas.backends.supplied import moves
+from safepallas.backends.supplied.bits import bits
 from safepallas.backends.supplied.moves import Array, cast, reinterpret, resized, round_up, widen
 from safepallas.backends.supplied.reductions import reduce_keeping
-from safepallas.backends.tpu.chips import LANES, bits
+from safepallas.backends.tpu.chips import LANES
 from safepallas.backends.tpu.rewriting import extent, may_spill
 from safepallas.ir.program import Atom, Span, View
 
@@ -93,7 +94,7 @@ class Access:
         span, buffer = self.view.spans[dim], self.view.buffer
         size, length, (low, high) = span.size or 1, buffer.shape[dim], self.scalars.range(span.start)
         span = span._replace(stride=span.stride if size > 1 else 1)
-        start = low if low == high else self.read(span.start)
+        start: Array = low if low == high else self.read(span.start)
         if self.tiles is None:
             return Reach(pl.ds(0, length), span, None if self.view.spans_all(dim) else start)
         tile = self.tiles[dim]
@@ -109,8 +110,8 @@ class Access:
         width = round_up(extent(span) + slack, tile)
         if width >= length or length % tile:
             return Reach(pl.ds(0, length), span, start)
-        first = pl.multiple_of(lax.clamp(0, start & -tile, length - width), tile)
-        return Reach(pl.ds(first, width), span, start - first)
+        corner = pl.multiple_of(lax.clamp(0, start & -tile, length - width), tile)
+        return Reach(pl.ds(corner, width), span, start - corner)
 
     def load(self, cover: Array) -> Array:
         if self.is_exact and cover.shape == self.view.shape:

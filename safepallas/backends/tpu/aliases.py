@@ -11,6 +11,7 @@ from dataclasses import replace
 from safepallas.backends.tpu.rewriting import Pass
 from safepallas.ir.blocks import at_visit_end, place_blocks
 from safepallas.ir.program import Operand, Program, Space, View, is_const, walk
+from safepallas.ir.prune import computing
 
 
 def twin(program: Program, output: Operand) -> Operand | None:
@@ -30,6 +31,21 @@ def _is_overwritten(program: Program, output: Operand) -> bool:
         if any(view.buffer is output.buffer for inner in walk([op]) for view in inner.views):
             return op.name == "store" and op.view.is_whole and is_const(op.inputs[0], True)
     return False
+
+
+def unshare_outputs(program: Program) -> Program:
+    """Makes sequential any parallel axis that an output's block ignores, as when programs add to it atomically.
+
+    Each core would otherwise write back a copy of its own.
+    """
+    count = sum(axis.parallel for axis in program.axes)
+    for output in program.outputs:
+        if output.buffer.space is not Space.GLOBAL:
+            indices = [dim.index for dim in output.block]
+            used = {*indices, *(atom for op in walk(computing(program, indices)) for atom in op.uses())}
+            ignored = (number for number, axis in enumerate(program.axes) if axis.id not in used and axis.size != 1)
+            count = min(count, next(ignored, count))
+    return program.with_parallel(count)
 
 
 def preload_outputs(program: Program) -> Program:

@@ -22,7 +22,7 @@ from safepallas.ir.numerics import is_float
 from safepallas.ir.program import Buffer, Operand, Program, Space
 from safepallas.ir.prune import computing, prune
 
-_SPACES = {Space.BLOCK: pltpu.VMEM, Space.SCALAR: pltpu.SMEM, Space.GLOBAL: pl.ANY}
+_SPACES: dict[Space, Any] = {Space.BLOCK: pltpu.VMEM, Space.SCALAR: pltpu.SMEM, Space.GLOBAL: pl.ANY}
 
 
 def _scratch_shape(buffer: Buffer) -> Any:

@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 
+from safepallas.backends.supplied.bits import bits
 from safepallas.errors import TargetError, listing
-from safepallas.ir.numerics import is_float
-from safepallas.ir.program import BOOL
 
 LANES = 128
 _VERSIONS = {
@@ -30,11 +28,6 @@ _VERSIONS = {
     "TPU8i": "8i",
     "TPU8t": "8t",
 }
-
-
-def bits(dtype: np.dtype) -> int:
-    """The width of a lane in memory, where a bool is an int32."""
-    return 32 if dtype == BOOL else (jnp.finfo if is_float(dtype) else jnp.iinfo)(dtype).bits
 
 
 def packing(dtype: np.dtype) -> int:

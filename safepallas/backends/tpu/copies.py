@@ -11,7 +11,7 @@ from typing import Any
 
 from safepallas.analysis.scalars import Scalars
 from safepallas.backends.tpu.rewriting import Pass, is_copy, may_spill
-from safepallas.ir.program import BOOL, Atom, Op, Program, Span, View, const, is_const, walk
+from safepallas.ir.program import BOOL, Atom, Op, Program, View, const, is_const, walk
 
 
 class _Copies(Pass):
@@ -31,20 +31,16 @@ class _Copies(Pass):
         return any(span.length is not None for span, _ in spans) or is_const(store.inputs[0], True)
 
     def ends(self, *views: View) -> list[View]:
-        """A copy of traced size has it at both ends. One that is out of bounds is moved inside, with its size kept."""
-        b, views = self.b, tuple(map(self.view, views))
+        """A DMA of traced size needs that size at both ends."""
+        views = tuple(map(self.view, views))
         lengths: dict[int | None, Atom] = {}
         for view in views:
             for span, dim in zip(view.spans, view.lane_dims):
-                if span.length is not None and span.size is not None:
-                    lengths[dim] = b.clamp(span.length, 0, span.size)
+                if span.length is not None:
+                    lengths[dim] = span.length
 
-        def inside(span: Span, size: int, dim: int | None) -> Span:
-            if dim not in lengths:
-                return span
-            return span._replace(start=b.clamp(span.start, 0, b.sub(size, lengths[dim])), length=lengths[dim])
-
-        return [View(v.buffer, tuple(map(inside, v.spans, v.buffer.shape, v.lane_dims))) for v in views]
+        sized = lambda span, dim: span._replace(length=lengths.get(dim))
+        return [View(view.buffer, tuple(map(sized, view.spans, view.lane_dims))) for view in views]
 
     def plain(self, view: View) -> View:
         spans = (span._replace(length=None, spills=span.spills or span.length is not None) for span in view.spans)

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from safepallas import _jax
 from safepallas.analysis.scalars import Scalars
 from safepallas.backends.supplied.moves import Array, reinterpret, widen
 from safepallas.backends.tpu.access import Access
@@ -18,6 +19,7 @@ from safepallas.backends.tpu.chips import Chip
 from safepallas.backends.tpu.layout import tiles_of
 from safepallas.backends.tpu.rewriting import is_copy
 from safepallas.backends.tpu.values import Values
+from safepallas.ir.numerics import is_float
 from safepallas.ir.program import Atom, Buffer, Const, Op, Program, Space, View, is_const
 
 
@@ -28,9 +30,10 @@ class Kernel(Values):
         super().__init__(chip)
         self.program, self.scalars, self.refs, self.interpreted = program, scalars, refs, interpreted
 
-    def index(self, atom: Atom) -> Array | int:
+    def index(self, atom: Atom) -> Array:
         """Mosaic needs a constant index to be a Python int."""
-        value = atom.value if isinstance(atom, Const) else self.read(atom)
+        low, high = self.scalars.range(atom)
+        value = low if low == high else self.read(atom)
         return int(value) if isinstance(value, np.ndarray | np.generic) else value
 
     # Loads and stores
@@ -80,7 +83,7 @@ class Kernel(Values):
             start = self.index(span.start)
             if not isinstance(start, int) and tile > 1 and self.scalars.divisor(span.start) % tile == 0:
                 start = pl.multiple_of(start, tile)
-            size = span.size if span.length is None else self.index(span.length)
+            size: Array = span.size if span.length is None else self.index(span.length)
             indices.append(start if span.size is None else pl.ds(start, size))
         return self.refs[view.buffer] if view.is_whole else self.refs[view.buffer].at[tuple(indices)]
 
@@ -119,17 +122,33 @@ class Kernel(Values):
 
     def on_print(self, op: Op, *values: Array) -> None:
         """Mosaic prints 32-bit scalars, or one array at the end of a line, and takes no format specs."""
-        remaining, text, scalars = [widen(value) for value in values], "", []
-        for literal, field, _, _ in string.Formatter().parse(op.params["format"]):
-            text += literal.replace("{", "(").replace("}", ")")
-            if field is not None and remaining[0].shape:
+        args, kwargs = _jax.printed_arguments(op.params["original"], [widen(value) for value in values])
+        formatter, unnamed, text = string.Formatter(), iter(args), ""
+        scalars: list[Array] = []
+        fields = list(formatter.parse(op.params["format"]))
+        if all(field is None for _, field, _, _ in fields):  # the values then follow the text
+            fields += [(" ", "", None, None)] * len(args)
+        for literal, field, _, _ in fields:
+            value: Any = ""
+            if field is not None:
+                value = formatter.get_field(field, args, kwargs)[0] if field else next(unnamed)
+            if not hasattr(value, "shape"):
+                text += _without_braces(f"{literal}{value}")
+            elif not value.shape:
+                text, scalars = text + _without_braces(literal) + "{}", [*scalars, value]
+            else:
                 if scalars:
-                    pl.debug_print(text, *scalars)
-                pl.debug_print("{}" if scalars else text + "{}", remaining.pop(0))
+                    _print_scalars(text, scalars)
+                pl.debug_print(("" if scalars else text) + _without_braces(literal) + "{}", value)
                 text, scalars = "", []
-            elif field is not None:
-                text, scalars = text + "{}", [*scalars, remaining.pop(0)]
-        if text or not values:
-            pl.debug_print(text, *scalars)
-        for value in remaining:
-            pl.debug_print("{}", value)
+        if text:
+            _print_scalars(text, scalars)
+
+
+def _print_scalars(text: str, scalars: list[Array]) -> None:
+    formats = _jax.TPU_FORMATS_FLOATS or not any(is_float(x.dtype) for x in scalars)
+    pl.debug_print(text if formats else text.replace("{}", "_"), *scalars)
+
+
+def _without_braces(text: str) -> str:
+    return text.replace("{", "(").replace("}", ")")

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safepallas.backends.supplied.bits import bits
 from safepallas.backends.supplied.moves import power_of_two, round_up
-from safepallas.backends.tpu.chips import LANES, Chip, bits, packing
+from safepallas.backends.tpu.chips import LANES, Chip, packing
 from safepallas.backends.tpu.layout import illegal_dims
 from safepallas.backends.tpu.rewriting import is_whole
 from safepallas.errors import TargetError
@@ -135,7 +136,7 @@ def _block_error(program: Program, operand: Operand, illegal: dict[int, int]) ->
     for dim, step in illegal.items():
         size, length = operand.block[dim].size, operand.shape[dim]
         candidates = [n for n in (round_up(size, step), size // step * step) if 0 < n < length] + [length]
-        nearest[dim] = min(candidates, key=lambda n, size=size: abs(n - size))
+        nearest[dim] = candidates[int(np.argmin([abs(n - size) for n in candidates]))]
         which = "last" if dim == len(operand.shape) - 1 else "second-last"
         rules.append(f"Its {which} size, {size}, must be a multiple of {step} or the array's whole {length}.")
     legal = tuple(nearest.get(dim, operand.block[dim].size) for dim in operand.kept_dims)

@@ -16,10 +16,25 @@ from safepallas.backends.supplied.moves import round_up
 from safepallas.backends.tpu.chips import Chip
 from safepallas.backends.tpu.limits import footprint
 from safepallas.backends.tpu.rewriting import Pass, blocking_copy, copied, extent, is_copy, may_spill, with_buffers
-from safepallas.ir.program import ACCESSES, ZERO, Atom, Buffer, Op, Operand, Program, Space, Span, View, const, walk
+from safepallas.ir.program import (
+    ACCESSES,
+    ZERO,
+    Atom,
+    Buffer,
+    Const,
+    Op,
+    Operand,
+    Program,
+    Space,
+    Span,
+    View,
+    const,
+    walk,
+)
 
 RESIDENT_BYTES = 2**20
 """An array up to this size is kept on chip."""
+_FILL_BYTES = 2**20
 
 
 def _direct(program: Program) -> set[Buffer]:
@@ -34,9 +49,7 @@ def keep_small_arrays_on_chip(program: Program, chip: Chip) -> Program:
     rewriter = Pass(program)
     rewriter.renamed = {buffer: replace(buffer, space=Space.BLOCK) for buffer in small}
     rewriter.run(program.body)
-    result = rewriter.result(operands=with_buffers(program.operands, rewriter.renamed))
-    shared = any(operand.buffer in small for operand in program.outputs)
-    return result.with_parallel(0) if shared else result  # each core would write back a copy of its own
+    return rewriter.result(operands=with_buffers(program.operands, rewriter.renamed))
 
 
 class _Staging(Pass):
@@ -100,10 +113,32 @@ class _Staging(Pass):
             self.copy(op, [mask, value])
         elif (taken := self.uniform(mask)) is None:
             self.staged(op, [mask, value], False)
+        elif isinstance(value, Const):
+            self.b.when(taken, lambda: self.fill(op, self.view(op.view), value))
         else:
             self.b.when(taken, lambda: self.staged(op, [const(True, bool, mask.shape), value], op.name == "store"))
 
     on_atomic = on_store
+
+    def fill(self, op: Op, view: View, value: Const, dim: int = 0) -> None:
+        """Writes one number to a window of any size, such as a whole output, a part at a time."""
+        b, size = self.b, footprint(view.shape, value.dtype, self.chip)
+        if size <= _FILL_BYTES or dim == len(view.spans):
+            inputs = const(True, bool, view.shape), Const(value.value, view.shape)
+            self.staged(replace(op, views=(view,)), inputs, op.name == "store")
+            return
+        span, tile = view.spans[dim], self.chip.tiles(len(view.spans), value.dtype)[dim]
+        step = max(tile, (span.size or 1) * _FILL_BYTES // size // tile * tile)
+        count, rest = divmod(span.size or 1, step)
+
+        def part(number: Atom, size: int) -> None:
+            start = b.add(span.start, b.mul(number, step * span.stride))
+            spans = (*view.spans[:dim], span._replace(start=start, size=span.size and size), *view.spans[dim + 1 :])
+            self.fill(op, view._replace(spans=spans), value, dim + 1)
+
+        b.loop(const(count), lambda number: part(number, step))
+        if rest:
+            part(const(count), rest)
 
 
 def stage_global_accesses(program: Program, chip: Chip) -> Program:

@@ -10,18 +10,24 @@ from typing import Any
 
 from safepallas.backends.supplied.indexing import Lane, collect, each_lane, reader
 from safepallas.backends.supplied.moves import wide
+from safepallas.backends.tpu.chips import LANES
 from safepallas.backends.tpu.rewriting import Pass, copied, is_copy, with_buffers
 from safepallas.ir.numerics import COMBINERS
-from safepallas.ir.program import BOOL, Atom, BlockDim, Buffer, Op, Operand, Program, Space, Span, View, walk
+from safepallas.ir.program import BOOL, Atom, BlockDim, Buffer, Op, Operand, Program, Shape, Space, Span, View, walk
 
-_HELD_LANES = 8192
+_HELD_VREGS = 16
 """Up to this size a register that is accessed in part costs less as a value than as memory."""
+
+
+def _vregs(shape: Shape) -> int:
+    *leading, rows, columns = (1, 1, *shape)
+    return math.prod(leading) * -(-rows // 8) * -(-columns // LANES)
 
 
 def held_buffers(program: Program) -> set[Buffer]:
     """The registers that are values in the emitted kernel."""
     views = [view for op in walk(program.body) for view in op.views if view.buffer.space is Space.REGISTER]
-    in_memory = {view.buffer for view in views if not view.is_whole and math.prod(view.buffer.shape) > _HELD_LANES}
+    in_memory = {view.buffer for view in views if not view.is_whole and _vregs(view.buffer.shape) > _HELD_VREGS}
     return {view.buffer for view in views} - in_memory - copied(program.body) - set(program.scratch)
 
 
@@ -37,6 +43,9 @@ class _Storage(Pass):
                 shape = buffer.shape or ((1,) if space is Space.SCALAR else (1, 1))
                 dtype = wide(buffer.dtype) if widens else buffer.dtype
                 self.renamed[buffer] = replace(buffer, shape=shape, dtype=dtype, space=space)
+        for buffer in held:  # a loop or branch cannot carry a mask
+            if buffer.dtype == BOOL and buffer.shape:
+                self.renamed[buffer] = replace(buffer, dtype=wide(BOOL))
 
     def lane_of(self, view: View, lane: Lane) -> View:
         b, spans = self.b, []

@@ -14,10 +14,11 @@ from jax.experimental.pallas import tpu as pltpu
 from safepallas import _jax
 from safepallas.backends.emitter import Emitter
 from safepallas.backends.supplied import contractions, moves, reductions, sorting
+from safepallas.backends.supplied.bits import bits, on_narrow_bits, regroup_bits
 from safepallas.backends.supplied.functions import FUNCTIONS
 from safepallas.backends.supplied.moves import Array, cast, wide, widen, widened
 from safepallas.backends.tpu.access import extract, rotation_size
-from safepallas.backends.tpu.chips import Chip, bits
+from safepallas.backends.tpu.chips import Chip
 from safepallas.errors import TargetError
 from safepallas.ir import numerics
 from safepallas.ir.dims import ELEMENTWISE
@@ -28,18 +29,6 @@ _BITWISE = frozenset({"and", "or", "xor", "not"})
 _ON_BITS = frozenset({"bitcast_convert_type", "nextafter", "stochastic_round"})
 """Elementwise ops whose meaning would change with the width of a lane."""
 _IN_BF16 = numerics.COMPARISONS | {"add", "sub", "mul", "div", "max", "min", "neg", "abs", "exp", "tanh"}
-
-
-def _on_narrow_bits(name: str, x: Array, *others: Array) -> Array:
-    """The ops that see the zeros or signs that widening puts in front."""
-    spare = 32 - bits(x.dtype)
-    raised = widen(x) << spare
-    low = lax.shift_right_logical(raised, spare)
-    if name == "clz":
-        return lax.clz(low) - spare
-    if name == "population_count":
-        return lax.population_count(low)
-    return getattr(lax, name)(low if name == "shift_right_logical" else raised >> spare, widen(others[0]))
 
 
 def _is_highest(precision: Any) -> bool:
@@ -64,6 +53,8 @@ class Values(Emitter):
             return FUNCTIONS[op.name](
                 *inputs, **{k: v for k, v in op.params.items() if k not in ("primitive", "accuracy")}
             )
+        if op.name == "`bitcast_convert_type`":  # the elementwise one keeps the width of a lane
+            return regroup_bits(inputs[0], op.output.dtype)
         if primitive is None:
             return super().default(op, *inputs)
         if not _jax.mosaic_tpu_lowers(primitive):
@@ -88,7 +79,7 @@ class Values(Emitter):
         if name in _BITWISE and dtype == BOOL:
             return self.native(op, *inputs)
         if name in ("clz", "population_count", "shift_right_logical", "shift_right_arithmetic") and bits(dtype) < 32:
-            return cast(_on_narrow_bits(name, *inputs), dtype)
+            return cast(on_narrow_bits(name, *inputs), dtype)
         if not (dtype == BF16 and name in _IN_BF16 and inputs[0].shape):
             inputs = tuple(map(widen, inputs))
         if name == "ne" and numerics.is_float(dtype):  # JAX 0.10 lowers `ne` to a comparison that is false for NaN
@@ -168,6 +159,12 @@ class Values(Emitter):
         twice = lax.concatenate([widen(x)] * 2, axis)
         return cast(extract(twice, axis, x.shape[axis] - shift, x.shape[axis]), x.dtype)
 
+    def on_take_along(self, op: Op, x: Array, index: Array) -> Array:
+        axis = op.params["axis"]
+        numbers = lax.GatherDimensionNumbers((), (axis,), (axis,), (1 - axis,), (1 - axis,))
+        take = lambda x: lax.gather(x, lax.reshape(index, (*x.shape, 1)), numbers, (1, 1), mode="promise_in_bounds")
+        return widened(take, x)
+
     def on_reduce(self, op: Op, x: Array) -> Array:
         kind = op.params["kind"]
         if x.dtype == BOOL:
@@ -191,9 +188,8 @@ class Values(Emitter):
     def on_dot(self, op: Op, x: Array, y: Array) -> Array:
         floats = [numerics.is_float(z.dtype) for z in (x, y, op.output)]
         # At the default precision the matrix unit rounds to bfloat16, which would spoil a large integer.
-        highest = _is_highest(op.params["precision"]) or any(
-            bits(z.dtype) > 8 and not f for z, f in zip((x, y), floats)
-        )
+        large = any(numerics.is_int(z.dtype) and bits(z.dtype) > 8 for z in (x, y))
+        highest = large or _is_highest(op.params["precision"])
 
         def product(x: Array, y: Array, numbers: Any) -> Array:
             unsigned = any(jnp.issubdtype(z.dtype, jnp.unsignedinteger) for z in (x, y))

@@ -55,7 +55,8 @@ class _Windows(Pass):
         base = b.mul(dim.index, dim.unit)
         if (step := self.scalars.divisor(base)) % tile == 0:  # the block's place in its tile is the same everywhere
             first = position = dim.offset // tile * tile
-            stop, pieces = round_up(dim.offset + dim.size, tile), []
+            stop = round_up(dim.offset + dim.size, tile)
+            pieces: list[BlockDim] = []
             while position < stop and len(pieces) <= _MOST_PIECES:
                 size = max(n for n in range(tile, stop - position + 1, tile) if step % n == position % n == 0)
                 pieces.append(piece(size, b.add(b.apply("div", base, size), position // size)))
