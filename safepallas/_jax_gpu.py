@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from secrets import token_hex
 from typing import Any
 
 from jax._src.pallas.mosaic_gpu.core import UnswizzleRef, UntilingTransform
@@ -41,11 +42,28 @@ def call_external(name: str, inputs: Sequence[Any]) -> Any:
 
 
 def views_of(ref: Any) -> tuple[Any, list[Any]]:
-    """The ref behind a view, and the view's steps: the indices of each `.at[]`, or the name of any other transform."""
+    """The ref behind a view, and the view's steps: the indexer of each `.at[]`, or the name of any other transform."""
     if not isinstance(ref, TransformedRef):
         return ref, []
     base, steps = views_of(ref.ref)
     for transform in ref.transforms:
         if not isinstance(transform, UnswizzleRef | UntilingTransform):  # before 0.12, an allocation shows these
-            steps.append(transform.indices if isinstance(transform, NDIndexer) else type(transform).__name__)
+            steps.append(transform if isinstance(transform, NDIndexer) else type(transform).__name__)
     return base, steps
+
+
+def force_recompilation(lowered: Any) -> None:
+    """Gives each kernel a new hash. Mosaic GPU compiles a hash once in a process, and prints PTX only as it does."""
+
+    def rename(op: Any) -> Any:
+        config = op.attributes["mhlo.backend_config"] if "mhlo.backend_config" in op.attributes else ()  # noqa: SIM401
+        if "kernel_hash" in config:
+            entries = {config[number].name: config[number].attr for number in range(len(config))}
+            op.attributes["mhlo.backend_config"] = ir.DictAttr.get(
+                entries | {"kernel_hash": ir.StringAttr.get(token_hex(16))}
+            )
+        return ir.WalkResult.ADVANCE
+
+    module = lowered.compiler_ir()
+    with module.context:
+        module.operation.walk(rename)

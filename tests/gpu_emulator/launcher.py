@@ -15,7 +15,7 @@ def _run_host(text, count):
     values, calls = {"%0": 0, "%1": 0, table: _TABLE}, []
     memory = {_TABLE + 8 * number: global_address(number) for number in range(count)}
     fresh = itertools.count(2 * _TABLE, _TABLE)
-    for line in body.splitlines():
+    for line in body.splitlines()[:-1]:
         line = re.sub(r", align \d+", "", line)
         size = 1 if re.search(r"getelementptr [a-z ]*i8,", line) else 8
         result, name, rest = re.fullmatch(r"\s*(?:(%\w+) = )?(\w+) (.*)", line).groups()
@@ -25,7 +25,7 @@ def _run_host(text, count):
             memory[x[1]] = x[0]
         elif name == "call":
             calls.append((re.search(r"@(\w+)", rest)[1], x))
-        elif name != "ret":
+        else:
             values[result] = {
                 "alloca": lambda x, _: next(fresh),
                 "load": lambda x, _: memory.get(
@@ -53,8 +53,8 @@ def launch(compiled, buffers):
         tensors[descriptor] = Tensor(base, array(sizes, rank), array(strides, rank), swizzle, array(box, rank))
     _, *grid, _, _, _, threads, _, _, shared_bytes, _, _, pointers = calls[-1][1][:14]
     count = len(set(re.findall(r"_kernel_param_\d+", compiled.ptx)))
-    assert threads == 128 and grid[1:] == [1, 1]
+    assert threads == 128
     parameters = [host.get(address, address) for address in array(pointers, count)]
     program = parse(compiled.ptx)
-    for block in range(grid[0]):
+    for block in itertools.product(*map(range, grid)):
         Warpgroup(program, Memory(buffers, shared_bytes, tensors), parameters, block).run()

@@ -111,11 +111,11 @@ class Memory:
     def fence(self):
         self.unfenced[:] = False
 
-    def read_matrix(self, addresses, size):
-        """A read by the tensor cores, on behalf of every thread."""
+    def read_async(self, addresses, size):
+        """A read by the tensor cores or by TMA, on behalf of every thread."""
         data = self.load(addresses.reshape(-1), size, np.full(addresses.size, _SEVERAL))
         if self.unfenced[addresses - SHARED_BASE].any():
-            raise Fault("wgmma reads a store that was not fenced")
+            raise Fault("an asynchronous read follows a store with no fence")
         return data
 
     def init_barrier(self, address, count):
@@ -127,20 +127,39 @@ class Memory:
         if barrier.waiting < 0:
             raise Fault("a barrier is reused before its wait")
 
-    def copy(self, destination, descriptor, starts, barrier):
-        """A TMA load. Its data lands only when the barrier is waited for."""
+    def _box(self, block, descriptor, starts):
+        """For each element of a TMA copy: its global and its shared address, and whether it is inside the array."""
         tensor = self.tensors[descriptor]
-        source = self.buffers[(tensor.base >> 40) - 1].reshape(-1)
-        size, positions = source.dtype.itemsize, [axis + start for axis, start in zip(np.indices(tensor.box), starts)]
-        if destination % (8 * tensor.swizzle) or starts[-1] * size % 16 or max(tensor.box) > 256:
+        size = self.buffers[(tensor.base >> 40) - 1].dtype.itemsize
+        if block % max(128, 8 * tensor.swizzle) or starts[-1] * size % 16 or max(tensor.box) > 256:
             raise Fault("a TMA copy is misaligned or too large")
-        inside = np.all([(x >= 0) & (x < n) for x, n in zip(positions, tensor.sizes)], 0).reshape(-1)
-        offsets = sum(x * stride for x, stride in zip(positions, tensor.strides)).reshape(-1)
-        data = source[np.where(inside, offsets, 0)].view(np.uint8).reshape(-1, size) * inside[:, None]
-        _, places = self._locate(swizzled(destination + np.arange(len(data)) * size, tensor.swizzle), size)
+        positions = [(axis + start).reshape(-1) for axis, start in zip(np.indices(tensor.box), starts)]
+        inside = np.all([(x >= 0) & (x < n) for x, n in zip(positions, tensor.sizes)], 0)
+        far = tensor.base + size * sum(x * stride for x, stride in zip(positions, tensor.strides))
+        return far, swizzled(block + np.arange(len(far)) * size, tensor.swizzle), inside, size
+
+    def _flat(self, block, address, count):
+        if (block | address | count) % 16:
+            raise Fault("a bulk copy is misaligned")
+        return address + np.arange(count), block + np.arange(count), np.ones(count, bool), 1
+
+    def copy(self, block, source, where, barrier=None):
+        """A TMA load, whose data lands only when `barrier` is waited for, or without one a store.
+
+        `source` and `where` are a descriptor and a list of starts, or a global address and a count of bytes.
+        """
+        far, near, inside, size = (self._box if isinstance(where, list) else self._flat)(block, source, where)
+        everyone, places = np.full(inside.sum(), _SEVERAL), self._locate(near, size)[1]
+        if barrier is None:
+            region, far = self._locate(far[inside], size)
+            region.touch(far, everyone, False)
+            region.data[far] = self.read_async(near[inside], size)
+            return
         if (self.shared.reader[places] != _NOBODY).any() or self.in_flight[places].any():
             raise Fault("a TMA copy overwrites a block that is in use")
-        self.in_flight[places] = True
+        data, self.in_flight[places] = np.zeros(places.shape, np.uint8), True
+        if inside.any():
+            data[inside] = self.load(far[inside], size, everyone)
         self.barriers[barrier].copies.append((places, data))
 
     def wait(self, address, parity):

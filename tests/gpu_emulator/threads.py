@@ -10,6 +10,8 @@ from gpu_emulator.scalar import TYPES, compute, decode, encode
 
 THREAD = np.arange(128)
 _COLLECTIVE = ("bar", "shfl", "elect", "wgmma", "stmatrix")
+_RETRY = r"\b(LAB_WAIT|DONE):|(@P1 )?bra.uni\s+(LAB_WAIT|DONE);"
+"""The loop around a wait before jax 0.12. Here a wait succeeds at once, or never."""
 _IGNORED = ("prefetch", "nanosleep", "membar")
 
 
@@ -23,7 +25,7 @@ class Instruction(NamedTuple):
 
 def parse(ptx):
     """The entry function's instructions, and the place of each label."""
-    text = re.sub(r"//.*|^\s*\.(loc|pragma)\b.*", "", ptx[ptx.index(".entry") :], flags=re.M)
+    text = re.sub(r"//.*|^\s*\.(loc|pragma)\b.*|" + _RETRY, "", ptx[ptx.index(".entry") :], flags=re.M)
     instructions, labels = [], {}
     for statement in text[text.index("{") : text.rindex("$L__func_end" if "$L__func_end" in text else "}")].split(";"):
         prefix, guard, opcode, rest = re.fullmatch(
@@ -45,8 +47,8 @@ def _listed(operand):
 class Warpgroup:
     def __init__(self, program, memory, parameters, block):
         (self.instructions, self.labels), self.memory, self.parameters = program, memory, parameters
-        special = {"%tid.x": THREAD, "%laneid": THREAD % 32, "%ctaid.x": block, "%ntid.x": 128, "%ntid.y": 1}
-        special |= {"%tid.y": 0, "%tid.z": 0}
+        special = {"%tid.x": THREAD, "%laneid": THREAD % 32, "%ntid.x": 128, "%ntid.y": 1, "%tid.y": 0, "%tid.z": 0}
+        special |= {f"%ctaid.{axis}": number for axis, number in zip("xyz", block)}
         self.registers = {name: np.broadcast_to(x, 128).astype(np.uint64) for name, x in special.items()}
         self.active = np.ones(128, bool)
 
@@ -56,8 +58,8 @@ class Warpgroup:
                 return encode(self.read(operand[1:]) == 0)
             if "_param_" in operand:
                 value = self.parameters[int(operand.rsplit("_", 1)[1])]
-            elif "shmem" in operand or operand.startswith("%"):
-                value = 0xDEADBEEF if operand.startswith("%") else SHARED_BASE
+            elif operand.startswith(("%", "__")):  # unwritten, or a table that only libdevice's slow paths use
+                value = SHARED_BASE if "shmem" in operand else 0xDEADBEEF
             else:
                 value = int(operand[2:], 16) if operand[:2] in ("0f", "0F", "0d", "0D") else int(operand.rstrip("U"), 0)
             self.registers[operand] = np.full(128, value % 2**64, np.uint64)
@@ -158,7 +160,7 @@ class Warpgroup:
         self.write(result, self.read(source)[THREAD ^ lane if "bfly" in op.flags else THREAD // 32 * 32 + lane])
 
     def on_mbarrier(self, op, *operands):
-        place, number = operands[:2] if "init" in op.flags else operands[1:3]
+        place, number = operands[:2] if "init" in op.flags else (*operands, "1")[1:3]
         place, number = self.uniform(self.address(place, op.flags)), self.uniform(self.read(number) & 2**32 - 1)
         if "init" in op.flags:
             self.memory.init_barrier(place, number)
@@ -166,15 +168,20 @@ class Warpgroup:
             self.memory.wait(place, number)
             self.write(operands[0], np.uint64(1))
         else:
-            for _ in range(self.active.sum()):
-                self.memory.arrive(place, number)
+            arrivals, expected = (1, number) if "expect_tx" in op.flags else (number, 0)
+            for _ in range(self.active.sum() * arrivals):
+                self.memory.arrive(place, expected)
 
-    def on_cp(self, op, destination, source, barrier):
-        assert "tensor" in op.flags and self.active.sum() == 1
-        descriptor, *starts = re.findall(r"[%\w-]+", source)
-        starts = [self.uniform(decode(self.read(x), TYPES["s32"])) for x in reversed(starts)]
-        destination, barrier = (self.uniform(self.address(x, op.flags)) for x in (destination, barrier))
-        self.memory.copy(destination, self.uniform(self.read(descriptor)), starts, barrier)
+    def on_cp(self, op, *operands):
+        if op.flags & {"commit_group", "wait_group"}:
+            return
+        assert self.active.sum() == 1
+        near, far = operands[1::-1] if "bulk_group" in op.flags else operands[:2]
+        number = lambda operand, kind: self.uniform(decode(self.read(operand), TYPES[kind]))
+        source, *starts = re.findall(r"[%\w-]+", far)
+        where = [number(x, "s32") for x in reversed(starts)] if "tensor" in op.flags else number(operands[2], "s32")
+        barrier = None if "bulk_group" in op.flags else self.uniform(self.address(operands[-1], op.flags))
+        self.memory.copy(self.uniform(self.address(near, op.flags)), number(source, "u64"), where, barrier)
 
     def _matrix(self, descriptor, rows, depth, kind, transposed):
         descriptor, dtype = self.uniform(self.read(descriptor)), TYPES["f32" if kind == "tf32" else kind]
@@ -185,7 +192,7 @@ class Warpgroup:
             offsets = row // width * leading + row % width * dtype.itemsize + k // 8 * stride + k % 8 * swizzle
         else:
             offsets = row // 8 * stride + row % 8 * swizzle + k * dtype.itemsize
-        data = self.memory.read_matrix(swizzled(start + offsets, swizzle), dtype.itemsize)
+        data = self.memory.read_async(swizzled(start + offsets, swizzle), dtype.itemsize)
         data = data.view(np.uint32) & 0xFFFFE000 if kind == "tf32" else data
         return data.view(dtype).reshape(rows, depth).astype(np.float64)
 

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from safepallas.backends.gpu.machine import stored_as
 from safepallas.backends.supplied.functions import FUNCTIONS
-from safepallas.backends.supplied.moves import Array, cast, reinterpret, wide
+from safepallas.backends.supplied.moves import Array, cast, wide
 from safepallas.ir.numerics import COMPARISONS, is_float, is_int
 
 _NATIVE: dict[str, Callable[..., Array]] = {
@@ -41,13 +42,25 @@ _LIBDEVICE: dict[str, tuple[str, Callable[..., Array]]] = {
     "rint": ("rint", partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN)),
     "round_away": ("round", lax.round),
 }
-_SUPPLIED = ("bessel_i0e", "bessel_i1e", "reduce_precision")
+_SUPPLIED = ("bessel_i0e", "bessel_i1e", "digamma", "reduce_precision")
+_PARAMS = frozenset({"y", "rounding_method", "exponent_bits", "mantissa_bits"})
+"""Those that change what an op means."""
 _ON_BITS = frozenset({"shift_left", "shift_right_logical", "clz", "population_count"})
 _THREEFRY_TURNS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
 class Unsupported(Exception):
     """No rule covers this op for these dtypes."""
+
+
+def in_registers(dtype: np.dtype) -> np.dtype:
+    """An integer of under 8 bits is held as an int8."""
+    return stored_as(dtype) if is_int(dtype) else dtype
+
+
+def reinterpret(x: Array, dtype: Any) -> Array:
+    """Between integers this converts: Mosaic's bitcast would keep the old signedness (0.11.2 and 0.12.2)."""
+    return cast(x, dtype) if is_int(x.dtype) and is_int(np.dtype(dtype)) else lax.bitcast_convert_type(x, dtype)
 
 
 def _unsigned(x: Array) -> Array:
@@ -69,12 +82,12 @@ class Arithmetic:
         return self.primitives.spread(scalar, like.shape[:-1]) if like.shape else scalar
 
     def apply(self, name: str, inputs: list[Array], dtype: np.dtype, params: Mapping[str, Any]) -> Any:
-        params = {key: value for key, value in params.items() if key not in ("primitive", "accuracy", "out_dtype")}
+        params = {key: value for key, value in params.items() if key in _PARAMS}
         x = inputs[-1]
-        if name == "convert":
+        if name == "convert" or (name == "bitcast_convert_type" and is_int(x.dtype) and is_int(dtype)):
             return self.convert(x, dtype)
         if name == "bitcast_convert_type":
-            return lax.bitcast_convert_type(x, dtype)
+            return reinterpret(x, dtype)
         if name == "multiple_of":
             return x
         if name == "select" and (x.dtype.itemsize > 1 or x.dtype == bool):
@@ -82,15 +95,16 @@ class Arithmetic:
         if name in ("and", "or", "xor", "not") and x.dtype == bool:
             return _NATIVE[name](*inputs)
         if name == "select":
-            return reinterpret(
-                cast(lax.select(inputs[0], *(cast(_unsigned(y), np.uint32) for y in inputs[1:])), np.uint8), dtype
-            )
+            words = (cast(_unsigned(y), np.uint32) for y in inputs[1:])
+            return reinterpret(cast(lax.select(inputs[0], *words), np.uint8), x.dtype)
         if x.dtype.itemsize < 4 and name in ("nextafter", "mulhi"):
+            raise Unsupported
+        if in_registers(dtype) != dtype and name in _ON_BITS - {"shift_left"}:
             raise Unsupported
         if name in _ON_BITS and x.dtype.itemsize < 4:
             excess = 32 - _bits(x) if name == "clz" else 0
             result = self.apply(name, [cast(_unsigned(y), np.uint32) for y in inputs], np.dtype(np.uint32), params)
-            return cast(result - np.uint32(excess), dtype)
+            return self.convert(result - np.uint32(excess), dtype)
         result = self._rule(name, x.dtype)(*(self.convert(y, wide(y.dtype)) for y in inputs), **params)
         return result if isinstance(result, list) else self.convert(result, dtype)
 
@@ -125,11 +139,19 @@ class Arithmetic:
         if is_float(dtype) and dtype.itemsize == 1:
             return self._to_byte(x, dtype)
         if not (is_float(x.dtype) and is_int(dtype)):
-            return cast(x, dtype)
+            return self._wrapped(x, dtype)
         limits = jnp.iinfo(dtype)  # XLA saturates, and sends NaN to 0
         top = self.full(x, float(limits.max) + 1)
         safe = lax.select(x < top, lax.max(x, self.full(x, float(limits.min))), self.full(x, 0))
-        return cast(lax.select(x >= top, self.full(x, limits.max, wide(dtype)), cast(safe, wide(dtype))), dtype)
+        return self._wrapped(
+            lax.select(x >= top, self.full(x, limits.max, wide(dtype)), cast(safe, wide(dtype))), dtype
+        )
+
+    def _wrapped(self, x: Array, dtype: np.dtype) -> Array:
+        if in_registers(dtype) != dtype:
+            limits = jnp.iinfo(dtype)
+            x = ((cast(x, np.int32) - int(limits.min)) & 2**limits.bits - 1) + int(limits.min)
+        return cast(x, in_registers(dtype))
 
     def _from_byte(self, x: Array) -> Array:
         """An 8-bit float as a float32. The hardware's conversions work on pairs, and saturate."""
@@ -249,7 +271,7 @@ class Arithmetic:
     def on_logistic(self, x: Array) -> Array:
         return 1 / (1 + lax.exp(-x))
 
-    def on_reciprocal(self, x: Array, **_: Any) -> Array:
+    def on_reciprocal(self, x: Array) -> Array:
         return 1 / x
 
     def on_one_minus_square(self, x: Array) -> Array:

@@ -55,21 +55,20 @@ def _window(view: Any) -> tuple[Any, list[_Span]]:
                 calling_line(),
                 "Copy the window as it lies, then transpose, reshape or bitcast the block in shared memory.",
             )
-        if any(
-            np.shape(x.size if isinstance(x, pl.Slice) else x) or getattr(x, "is_dynamic_size", False) for x in step
-        ):
+        if any(x.is_dynamic_size if isinstance(x, pl.Slice) else np.shape(x) for x in step.indices):
             remedy = "Use ints, and slices or `pl.ds` of a fixed size; copy gathered rows one at a time."
             raise TargetError("a copy cannot have an array or a traced size in its index.", calling_line(), remedy)
-        indices = iter(step)
+        indices = iter(step.indices)
         spans = [span if span.size is None else span.narrowed(next(indices)) for span in spans]
     return array, spans
 
 
 def _require_whole(block: Any) -> None:
-    base, steps = _jax_gpu.views_of(block)
-    sliced = [[isinstance(index, pl.Slice) for index in step] for step in steps if not isinstance(step, str)]
-    leading = len(sliced) == len(steps) and all(kinds == sorted(kinds) for kinds in sliced)
-    if not leading or base.shape[len(base.shape) - len(block.shape) :] != block.shape:
+    steps, rank = _jax_gpu.views_of(block)[1], len(block.shape)
+    whole = lambda step: (
+        step.shape[-rank:] == block.shape and all(isinstance(x, pl.Slice) for x in step.indices[-rank:])
+    )
+    if not all(not isinstance(step, str) and whole(step) for step in steps):
         remedy = "Pass a whole allocation, or one slot of it, such as `smem.at[slot]`."
         raise RefTypeError("the block in shared memory is a slice or a transform of its ref.", calling_line(), remedy)
 
@@ -131,10 +130,12 @@ class Copy:
             (s.start >= s.low) & (s.last < s.high) & (lax.rem(s.start, np.int32(unit)) == 0)
             for s, unit in zip(self.spans, units)
         )
-        window = self.array.at[
-            tuple(span.start if span.size is None else pl.ds(span.start, span.size) for span in self.spans)
-        ]
-        lax.cond(reduce(lax.bitwise_and, fits), lambda: by_tma(window), by_threads)
+
+        def aligned() -> None:
+            starts = (pl.multiple_of(span.start, unit) for span, unit in zip(self.spans, units))
+            by_tma(self.array.at[tuple(x if s.size is None else pl.ds(x, s.size) for x, s in zip(starts, self.spans))])
+
+        lax.cond(reduce(lax.bitwise_and, fits), aligned, by_threads)
 
     def _physical(self, lane: Array, position: list[Array]) -> Array:
         """Where a lane is in the block's memory."""

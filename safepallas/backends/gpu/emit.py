@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from safepallas import _jax_gpu
 from safepallas.backends.emitter import Array, Emitter
-from safepallas.backends.gpu.arithmetic import Arithmetic, Unsupported
+from safepallas.backends.gpu.arithmetic import Arithmetic, Unsupported, in_registers
 from safepallas.backends.gpu.plan import Plan
 from safepallas.backends.gpu.primitives import Address, Operand, inline, twins
 from safepallas.errors import TargetError
@@ -41,15 +41,13 @@ class _Emitter(Emitter):
         self.arithmetic = Arithmetic(self.primitives)
 
     def constant(self, atom: Const) -> Array:
-        value = np.asarray(atom.value)
+        value = np.asarray(atom.value).astype(in_registers(atom.dtype))
         return self.primitives.spread(value, atom.shape) if atom.shape else value
 
     def default(self, op: Op, *inputs: Array) -> Array:
-        params = {} if op.name == "select" else op.params
         try:
-            return self.arithmetic.apply(
-                op.name, [lax.full((), x) if isinstance(x, np.ndarray) else x for x in inputs], op.output.dtype, params
-            )
+            arrays = [lax.full((), x) if isinstance(x, np.ndarray) else x for x in inputs]
+            return self.arithmetic.apply(op.name, arrays, op.output.dtype, op.params)
         except Unsupported:
             dtypes = " and ".join(sorted({str(x.dtype) for x in (*op.inputs, op.output)} - {"bool"}))
             remedy = "Convert to float32 or int32 first, or compute it outside the kernel."
@@ -135,35 +133,46 @@ class _Emitter(Emitter):
         pl.debug_print(text + " {}" * (len(values) - text.count("{}")), *values)
 
 
-def launch(plan: Plan, arguments: Sequence[Array], interpret: bool) -> list[Array]:
-    """Runs the kernel, and returns the outputs of the scheduled program."""
-    program, memory = plan.scheduled, dict(zip(plan.scheduled.operands, plan.arrays))
-    given = {
-        o: arguments[o.argument].astype(m.dtype).reshape(m.shape) for o, m in memory.items() if o.argument is not None
-    }
-    given |= {operand: jax.new_ref(x) for operand, x in given.items() if operand.result is not None}
-    fresh = [operand for operand in program.operands if operand.argument is None]
-    shared, slots = plan.shared, plan.slots
-    buffers = [*(memory[operand] for operand in (*given, *fresh)), *shared]
+def _kernel(plan: Plan, given: Sequence[Buffer], fresh: Sequence[Buffer], interpret: bool) -> Any:
+    """A function of the `given` arrays that returns the `fresh` ones."""
+    program, shared, slots = plan.scheduled, plan.shared, plan.slots
+    buffers = [*given, *fresh, *shared]
 
     def body(*refs: Any) -> None:
         emitter = _Emitter(dict(zip(buffers, refs)), dict(zip(slots, refs[len(buffers) :])), interpret)
         emitter.env[program.axes[0].id] = lax.axis_index(_AXIS)
         emitter.run(plan.body)
 
-    barriers = [
-        plgpu.Barrier(num_arrivals=buffer.shape[0] // count, num_barriers=count) for buffer, count in slots.items()
-    ]
-    made = plgpu.kernel(
+    blocks = [plgpu.SMEM(buffer.shape, buffer.dtype, transforms=_transforms(buffer)) for buffer in shared]
+    barriers = [plgpu.Barrier(num_arrivals=buffer.shape[0] // n, num_barriers=n) for buffer, n in slots.items()]
+    return plgpu.kernel(
         body,
-        out_type=tuple(jax.ShapeDtypeStruct(memory[operand].shape, memory[operand].dtype) for operand in fresh),
-        scratch_types=[*(plgpu.SMEM(b.shape, b.dtype, transforms=_transforms(b)) for b in shared), *barriers],
+        out_type=tuple(jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in fresh),
+        scratch_types=[*blocks, *barriers],
         grid=(program.size,),
         grid_names=(_AXIS,),
         kernel_name=program.name,
         compiler_params=_jax_gpu.LANE_SEMANTICS,
         interpret=_jax_gpu.InterpretGPUParams() if interpret else None,
-    )(*given.values())
-    results = dict(zip(fresh, made))
-    outputs = [(results[o] if o in results else jax.freeze(given[o]), o.buffer) for o in program.outputs]
-    return [x.reshape(buffer.shape).astype(buffer.dtype) for x, buffer in outputs]
+    )
+
+
+def launch(plan: Plan, arguments: Sequence[Array], interpret: bool) -> list[Array]:
+    """Runs the kernel, and returns the outputs of the scheduled program."""
+    program, memory = plan.scheduled, dict(zip(plan.scheduled.operands, plan.arrays))
+    given = {o: arguments[o.argument] for o in program.operands if o.argument is not None}
+    given = {o: x.astype(memory[o].dtype).reshape(memory[o].shape) for o, x in given.items()}
+    fresh = [operand for operand in program.outputs if operand not in given]
+    kernel = _kernel(plan, [memory[o] for o in given], [memory[o] for o in fresh], interpret)
+
+    def in_place(refs: Sequence[Any]) -> None:
+        outputs = dict(zip(program.outputs, refs))
+        for operand, result in zip(fresh, kernel(*(outputs.get(o, x) for o, x in given.items()))):
+            outputs[operand][...] = result
+
+    if len(fresh) == len(program.outputs):
+        results = kernel(*given.values())
+    else:  # unlike `jax.new_ref`, `run_state` leaves no effect on the jaxpr around it
+        starts = [given[o] if o in given else lax.full(memory[o].shape, 0, memory[o].dtype) for o in program.outputs]
+        results = pl.run_state(in_place)(starts)
+    return [x.reshape(o.shape).astype(o.buffer.dtype) for x, o in zip(results, program.outputs)]

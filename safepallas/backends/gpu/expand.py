@@ -10,20 +10,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import GatherScatterMode, Precision
+from jax.lax import Precision
 
 from safepallas.backends.gpu import sorting
-from safepallas.backends.supplied.indexing import ScalarIndexing
+from safepallas.backends.gpu.indexing import Indexing
 from safepallas.backends.supplied.moves import wide
 from safepallas.errors import TargetError
 from safepallas.ir.dims import ELEMENTWISE, MOVES
 from safepallas.ir.numerics import COMBINERS, identity, is_float
-from safepallas.ir.program import BOOL, INT, TRUE, Atom, Const, Op, Program, Space, Var, View, const, is_const, walk
+from safepallas.ir.program import BOOL, INT, Atom, Op, Program, const, is_const, walk
 from safepallas.ir.prune import prune
 
 _KEPT = ELEMENTWISE | MOVES | {"iota", "alloc", "check", "print"}
@@ -44,7 +43,7 @@ def _multiplied_as(x: np.dtype, y: np.dtype) -> np.dtype | None:
     return _FLOAT if all(is_float(d) and d.itemsize <= 4 for d in (x, y)) else None
 
 
-class _Expansion(ScalarIndexing):
+class _Expansion(Indexing):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.uses = Counter(atom for op in walk(program.body) for atom in op.uses())
@@ -59,109 +58,10 @@ class _Expansion(ScalarIndexing):
         if op.name.startswith("prng_"):
             remedy = "Use `sp.random_bits(seed, *positions)`, which gives the same bits on every target."
             raise TargetError("`pltpu.prng_*` needs the random number generator of a TPU.", op.source.line, remedy)
-        if op.name in _KEPT or (op.name.startswith("scatter") and op.name != "scatter_apply"):
+        if op.name in _KEPT or op.name.startswith(("scatter", "`bitcast_convert_type`")):
             return super().default(op, *inputs)
         remedy = "Compute it outside the kernel, or write it with elementwise ops, reductions and contractions."
-        raise TargetError(f"the GPU back end cannot lower `{op.name}`.", op.source.line, remedy)
-
-    # Memory. Copies are synchronous here, so their semaphores have nothing to say.
-
-    def on_signal(self, op: Op, *inputs: Atom) -> None:
-        return None
-
-    on_wait = on_effect = on_signal
-
-    def on_load(self, op: Op, mask: Atom) -> Atom:
-        if op.view.buffer.space is Space.SEMAPHORE:
-            remedy = "Keep the count in a scratch ref."
-            raise TargetError("the GPU back end cannot read a semaphore.", op.source.line, remedy)
-        return self.b.load(self.view(op.view))
-
-    def on_store(self, op: Op, mask: Atom, value: Atom) -> None:
-        view = self.view(op.view)
-        self.b.store(view, value, self.b.all_of(mask, self.b.negate(self.overwritten(view, mask))))
-
-    def on_atomic(self, op: Op, mask: Atom, value: Atom) -> None:
-        self.b.store(self.view(op.view), value, mask, "atomic", kind=op.params["kind"])
-
-    def overwritten(self, view: View, mask: Atom) -> Atom:
-        """The lanes of a store that a later lane has the same indices as. As in NumPy, the last one wins."""
-        b, count = self.b, math.prod(view.gather_shape)
-        if count == 1:
-            return const(False, BOOL, view.shape)
-        maker = b.definitions.get(mask)  # type: ignore[arg-type]
-        rank = len(view.gather_shape)
-        if isinstance(mask, Const):
-            mask = b.broadcast(TRUE, view.gather_shape)
-        elif maker and maker.name == "broadcast" and all(dim < rank for dim in maker.params["dims"]):
-            mask = b.broadcast(maker.inputs[0], view.gather_shape, maker.params["dims"])
-        pairs = (count, *mask.shape[rank:], count)
-        later = len(pairs) - 1
-        hits = [b.less(b.iota(pairs, 0), b.iota(pairs, later))]
-        hits.append(b.broadcast(b.reshape(mask, pairs[:-1]), pairs, [later, *range(1, later)]))
-        for index in (b.reshape(span.start, [count]) for span in view.spans if span.start.shape):
-            hits.append(b.equal(b.broadcast(index, pairs, [0]), b.broadcast(index, pairs, [later])))
-        found = b.reshape(b.reduce("or", b.all_of(*hits), [later]), mask.shape)
-        return b.broadcast(found, view.shape, range(len(mask.shape)))
-
-    # Indexing values
-
-    def take(self, x: Atom, positions: Sequence[Atom]) -> Atom:
-        return self.b.emit("take", [x, *positions], positions[0].shape, x.dtype) if positions else x
-
-    def clamped(self, x: Atom, starts: Sequence[Atom], sizes: Sequence[int]) -> list[Atom]:
-        return [self.b.clamp(self.b.convert(s, INT), 0, n - size) for s, size, n in zip(starts, sizes, x.shape)]
-
-    def on_dynamic_slice(self, op: Op, x: Atom, *starts: Atom) -> Atom:
-        b, shape = self.b, op.output.shape
-        return self.take(x, [b.add(b.iota(shape, dim), s) for dim, s in enumerate(self.clamped(x, starts, shape))])
-
-    def on_dynamic_update_slice(self, op: Op, x: Atom, update: Atom, *starts: Atom) -> Atom:
-        b = self.b
-        positions = [b.sub(b.iota(x.shape, dim), s) for dim, s in enumerate(self.clamped(x, starts, update.shape))]
-        inside = (b.equal(b.clamp(p, 0, size - 1), p) for p, size in zip(positions, update.shape))
-        return b.select(b.all_of(*inside), self.take(update, positions), x)
-
-    def on_gather(self, op: Op, x: Atom, indices: Atom) -> Atom:
-        b, numbers, shape = self.b, op.params["dimension_numbers"], op.output.shape
-        lanes = [dim for dim in range(len(shape)) if dim not in numbers.offset_dims]
-        starts, inside = self.starts(x, indices, numbers.start_index_map, op.params["slice_sizes"])
-        along = {d: lanes[i] for d, i in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)}
-        windows = [d for d in range(len(x.shape)) if d not in along and d not in numbers.collapsed_slice_dims]
-        along.update(zip(windows, numbers.offset_dims))
-        zero = const(0, INT, shape)
-        offsets = [b.iota(shape, along[dim]) if dim in along else zero for dim in range(len(x.shape))]
-        result = self.take(
-            x, [b.add(o, b.broadcast(starts[d], shape, lanes)) if d in starts else o for d, o in enumerate(offsets)]
-        )
-        if op.params["mode"] != GatherScatterMode.FILL_OR_DROP:
-            return result
-        return b.select(b.broadcast(inside, shape, lanes), result, const(op.params["fill_value"], x.dtype))
-
-    def on_bitcast(self, op: Op, x: Atom) -> Atom:
-        """As on a TPU, neighbouring rows share a word."""
-        return self.repacked(x, op.output, len(x.shape) - 2)
-
-    def on_bitcast_convert_type(self, op: Op, x: Atom) -> Atom:
-        return self.repacked(x, op.output, max(len(x.shape), len(op.output.shape)) - 1)
-
-    def repacked(self, x: Atom, out: Var, axis: int) -> Atom:
-        """Joins neighbours along the axis into wider elements, the first lowest, or splits them."""
-        b, old, new = self.b, x.dtype.itemsize, out.dtype.itemsize
-        if old == new:
-            return sorting.reinterpret(b, x, out.dtype)
-        narrow, ratio = min(x.shape, out.shape, key=lambda shape: -math.prod(shape)), max(old, new) // min(old, new)
-        parts, word = (*narrow[:axis], narrow[axis] // ratio, ratio, *narrow[axis + 1 :]), f"u{max(4, old, new)}"
-        shifts = b.convert(b.mul(b.iota(parts, axis + 1), 8 * min(old, new)), word)
-        bits = b.convert(sorting.reinterpret(b, x, f"u{old}"), word)
-        if new > old:
-            bits = b.reduce("or", b.apply("shift_left", b.reshape(bits, parts), shifts), [axis + 1])
-        else:
-            words = b.reshape(bits, (*parts[: axis + 1], 1, *parts[axis + 2 :]))
-            bits = b.apply("shift_right_logical", words, shifts)
-        return sorting.reinterpret(b, b.convert(b.reshape(bits, out.shape), f"u{new}"), out.dtype)
-
-    # Combining
+        raise TargetError(f"the GPU back end cannot lower `{op.name.strip('`')}`.", op.source.line, remedy)
 
     def on_reduce(self, op: Op, x: Atom) -> Atom:
         b, kind = self.b, op.params["kind"]

@@ -94,11 +94,14 @@ def _dumping(file: IO[str]) -> Iterator[None]:
 
 def compile_for_h100(function: Callable[..., Any], *args: Any) -> Compiled:
     """Takes a function with one kernel through `ptxas` for sm_90a. The arguments may be `ShapeDtypeStruct`s."""
-    sharding = jax.sharding.SingleDeviceSharding(device())
+    from safepallas import _jax_gpu  # it imports Mosaic GPU
+
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device()], ("h100",)), jax.P())
     abstract = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
     lowered = jax.jit(lambda *args: function(*args)).lower(
         *jax.tree.map(abstract, jax.eval_shape(lambda *args: args, *args))
     )
+    _jax_gpu.force_recompilation(lowered)
     with tempfile.TemporaryFile("w+") as file:
         with _dumping(file):
             lowered.compile()

@@ -119,17 +119,25 @@ class Lanes:
     # Memory
 
     def fetch(self, storage: Storage, position: Position, dtype: Any) -> Atom:
-        found = access(self.indexer, storage, position, (self.tile.registers or (1,))[-1])
+        found = access(self.indexer, storage, position, (self.tile.registers or (1,))[-1], self.tile.active)
         constant = self.context.touch(storage, False)
         [value] = self.b.append(found.op("fetch", storage, self.b.source, constant=constant))
         return self.b.convert(value, dtype)
 
     def write(
-        self, storage: Storage, position: Position, shape: Shape, value: Atom, mask: Atom, kind: str | None = None
+        self,
+        storage: Storage,
+        position: Position,
+        shape: Shape,
+        value: Atom,
+        mask: Atom = TRUE,
+        kind: str | None = None,
     ) -> None:
         """Stores the lanes that lie inside `shape`, the statement's, or combines them atomically."""
         b, most = self.b, 1 if kind else self.tile.registers[-1]
-        found = access(self.indexer, storage, position, most, mask, zip(self.tile.index, shape))
+        found = access(
+            self.indexer, storage, position, most, b.all_of(self.tile.active, mask), zip(self.tile.index, shape)
+        )
         value = self.whole(b.convert(value, storage.memory.dtype))
         self.context.touch(storage, True)
         b.append(

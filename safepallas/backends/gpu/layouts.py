@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safepallas.backends.gpu.index import Index
+from safepallas.backends.gpu.index import Index, Indexer
 from safepallas.backends.gpu.machine import THREADS, WARP, cdiv
 from safepallas.ir.builder import Builder
-from safepallas.ir.program import INT, Shape, const
+from safepallas.ir.program import INT, TRUE, Atom, Shape, const
 
 WGMMA_ROWS, WGMMA_COLUMNS = 64, 8
 
@@ -61,6 +61,8 @@ class Tile(NamedTuple):
     origin: tuple[Index, ...] = ()
     columns: int = 0
     """In the matrix layout, how many groups of 8 columns lie between `origin` and these lanes."""
+    active: Atom = TRUE
+    """Whether this thread has lanes at all."""
 
 
 def thread_number(b: Builder) -> Index:
@@ -149,7 +151,8 @@ def tile_at(b: Builder, layout: Layout, origin: Sequence[Index], thread: Index) 
         sum((field.of(b, thread) * field.step for field in dim.fields), start + Index(dim.table))
         for dim, start in zip(layout.dims, origin)
     )
-    return Tile(tuple(index), layout.registers, tuple(origin))
+    active = b.equal(Indexer(b).value(layout.idle.of(b, thread)), 0)
+    return Tile(tuple(index), layout.registers, tuple(origin), 0, active)
 
 
 def column_groups(tile: Tile, budget: int) -> Iterator[Tile]:

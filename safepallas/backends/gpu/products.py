@@ -32,7 +32,7 @@ from safepallas.backends.gpu.sorting import reinterpret
 from safepallas.backends.gpu.storage import Strips, strips
 from safepallas.ir.builder import Builder
 from safepallas.ir.dims import ELEMENTWISE
-from safepallas.ir.program import INT, TRUE, Atom, Op, Shape, Var, View, const
+from safepallas.ir.program import INT, Atom, Op, Shape, Var, View, const
 
 _TF32 = -(2**13)
 """The bits of a float32 that the tensor cores read."""
@@ -141,7 +141,7 @@ class _Side:
                 [value] if value.dtype != np.float32 else _split(b, value) if len(stages) > 1 else [_rounded(b, value)]
             )
             for stage, part in zip(stages, parts):
-                lanes.write(stage, [Index(), *ordered((free, along), self.by_columns)], shape, part, TRUE)
+                lanes.write(stage, [Index(), *ordered((free, along), self.by_columns)], shape, part)
 
         context.phase()
         if self.survey.resident:

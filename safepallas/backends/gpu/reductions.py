@@ -68,9 +68,8 @@ class Reduction:
             else:
                 part = part * 2 + Field(distance, 2, 1).of(b, thread)
         kept = [dim for dim in range(len(origin)) if dim not in self.axes]
-        index = tile_at(b, self.layout, origin, thread).index
-        lanes = Lanes(self.context, Tile(tuple(index[dim] for dim in kept), self.registers))
-        idle = self.layout.idle
-        spare = sum(distance for distance in self.distances if distance < WARP) | (idle.count - 1) * idle.unit
+        tile = tile_at(b, self.layout, origin, thread)
+        lanes = Lanes(self.context, Tile(tuple(tile.index[dim] for dim in kept), self.registers, active=tile.active))
+        spare = sum(distance for distance in self.distances if distance < WARP)
         first = b.equal(b.apply("and", lanes.indexer.value(thread), spare), 0)
         lanes.write(storage, [part, *lanes.tile.index], (), value, first)

@@ -74,33 +74,30 @@ class Statement:
         for start in range(0, self.shape[across], self.layout.dims[across].span):  # registers have no run-time index
             body([*origin[:across], Index(start), *origin[across + 1 :]])
 
-    def parts(self, origin: Sequence[Index]) -> tuple[Index, list[Lanes]]:
-        """Multiplies what the tile needs. Returns the thread's number, and the tile in parts of a workable size."""
+    def parts(self, origin: Sequence[Index]) -> list[Lanes]:
+        """Multiplies what the tile needs. Returns the tile in parts of a workable size."""
         context, b, products = self.context, self.context.b, dict[Var, Atom]()
 
-        def cut() -> tuple[Index, Tile, list[Lanes]]:
-            tile = tile_at(b, self.layout, origin, thread := thread_number(b))
+        def cut() -> tuple[Tile, list[Lanes]]:
+            tile = tile_at(b, self.layout, origin, thread_number(b))
             tiles = column_groups(tile, 32) if self.is_matrix else [tile]
-            return thread, tile, [Lanes(context, part, products) for part in tiles]
+            return tile, [Lanes(context, part, products) for part in tiles]
 
         for op in sorted(self.survey.products, key=context.placement.place.__getitem__):
             context.phase()
-            _, tile, parts = cut()
+            tile, parts = cut()
             start = b.concatenate([lanes.whole(lanes.moved_from(op.inputs[2], self.shape)) for lanes in parts], 1)
             products[op.output] = multiply(context, op, tile, self.shape, start)
         if products:
             context.phase()
-        thread, _, parts = cut()
-        return thread, parts
+        return cut()[1]
 
-    def run(self, body: Callable[[Lanes, Atom], list[Atom]]) -> list[Atom]:
-        """Calls `body` on every part, with the threads that are to write. Joins the registers that it returns."""
+    def run(self, body: Callable[[Lanes], list[Atom]]) -> list[Atom]:
+        """Calls `body` on every part. Joins the registers that it returns."""
         b, results = self.context.b, list[list[Atom]]()
 
         def tile(origin: list[Index]) -> None:
-            thread, parts = self.parts(origin)
-            active = b.equal(Indexer(b).value(self.layout.idle.of(b, thread)), 0)
-            results.extend([lanes.whole(x) for x in body(lanes, active)] for lanes in parts)
+            results.extend([lanes.whole(x) for x in body(lanes)] for lanes in self.parts(origin))
 
         self.context.phase()
         self.each(range(len(self.shape)), [Index()] * len(self.shape), tile)
@@ -141,14 +138,14 @@ class Lowering(Context):
         shape = op.output.shape
         statement = Statement(self, op, shape, survey, fills=home is Home.REGISTERS)
         if home is Home.REGISTERS:
-            self.registers.update(zip(op.outputs, statement.run(lambda lanes, _: compute(lanes))))
+            self.registers.update(zip(op.outputs, statement.run(compute)))
             return
         skew = 1 if self.placement.read_across(op.output) else 8 if statement.is_matrix else 0
         homes = [self.temporary(var, skew) for var in op.outputs]
 
-        def body(lanes: Lanes, active: Atom) -> list[Atom]:
+        def body(lanes: Lanes) -> list[Atom]:
             for storage, value in zip(homes, compute(lanes)):
-                lanes.write(storage, lanes.tile.index, shape, value, active)
+                lanes.write(storage, lanes.tile.index, shape, value)
             return []
 
         statement.run(body)
@@ -162,7 +159,7 @@ class Lowering(Context):
 
         def row(origin: list[Index]) -> None:
             running = reduction.start()
-            statement.each(axes, origin, lambda at: reduction.add(running, statement.parts(at)[1]))
+            statement.each(axes, origin, lambda at: reduction.add(running, statement.parts(at)))
             reduction.finish(running, origin, storage)
 
         self.phase()
@@ -198,12 +195,12 @@ class Lowering(Context):
         old = {store: Var(shape, store.view.buffer.dtype) for store in held}
         self.registers.update({var: b.load(self.held[store.view.buffer]) for store, var in old.items()})
 
-        def body(lanes: Lanes, active: Atom) -> list[Atom]:
+        def body(lanes: Lanes) -> list[Atom]:
             lanewise = {store: [lanes.of(x) for x in store.inputs] for store in stores}
             places = {s: lanes.finish(lanes.locate(s.view, lanes.tile.index)) for s in stores if s not in held}
             for store, place in places.items():
                 (mask, value), storage = lanewise[store], self.storage[store.view.buffer]
-                lanes.write(storage, place, shape, value, b.all_of(active, mask), store.params.get("kind"))
+                lanes.write(storage, place, shape, value, mask, store.params.get("kind"))
             return [b.select(*lanewise[store], lanes.of(old[store])) for store in held]
 
         for store, value in zip(held, statement.run(body)):

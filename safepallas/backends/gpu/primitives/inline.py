@@ -92,7 +92,11 @@ def spread(x: Array, registers: Shape) -> Array:
 
 
 def shuffle(x: Array, distance: int) -> Array:
-    body = lambda old: _array([_register(utils.shfl_bfly(_scalar(register), distance)) for register in old.flat])
+    def exchange(scalar: Any) -> Any:
+        bits = utils.bitcast(scalar, _int(utils.bitwidth(scalar.type)))
+        return _register(utils.bitcast(utils.shfl_bfly(bits, distance), scalar.type))
+
+    body = lambda old: _array([exchange(_scalar(register)) for register in old.flat])
     return _call(body, [x], (x.shape[:-1], x.dtype))
 
 
