@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from safepallas.backends.gpu import require_supported_jax
-from safepallas.backends.gpu.h100 import compile_for_h100
+from safepallas.backends.gpu.h100 import compile_for_h100, missing_compiler
 from safepallas.errors import user_facing
 from safepallas.ir.source import calling_line
 
-__all__ = ["compile_for_h100", "copy_gmem_to_smem", "copy_smem_to_gmem"]
+__all__ = ["compile_for_h100", "copy_gmem_to_smem", "copy_smem_to_gmem", "missing_compiler"]
 
 
 def _copy(window: Any, block: Any, transforms: Sequence[Any], interpret: bool) -> Any:

@@ -25,7 +25,7 @@ def _has_hopper():
         return False
 
 
-needs_compiler = pytest.mark.skipif(h100.missing() is not None, reason=str(h100.missing()))
+needs_compiler = pytest.mark.skipif(h100.missing_compiler() is not None, reason=str(h100.missing_compiler()))
 needs_gpu = pytest.mark.skipif(not _has_hopper(), reason="there is no H100 here")
 
 WAYS = ["interpreter", pytest.param("emulator", marks=needs_compiler), pytest.param("hardware", marks=needs_gpu)]

@@ -169,7 +169,7 @@ def test_contractions(way):
         "transposed left": lambda x: wide("km,kn->mn", half(x[0]), half(x[1])),
         "batched": lambda x: wide("bmk,bnk->bmn", half(x), half(x[:, :9])),
         "two free dimensions": lambda x: wide("bmk,kn->nbm", x.astype(np.float16), x[0].T.astype(np.float16)),
-        "int8": lambda x: jnp.dot(byte(x[0]), byte(x[1].T), preferred_element_type=np.int32),
+        "int8": lambda x: jnp.dot(byte(x[0].T), byte(x[1]), preferred_element_type=np.int32),
         "int32": lambda x: (x[0] * 1e5).astype(np.int32) @ (x[1].T * 1e5).astype(np.int32),
         "matrix by vector": lambda x: x[0] @ x[1, 0],
         "vector by matrix": lambda x: x[0, :, 0] @ x[1],

@@ -57,8 +57,13 @@ class Compiled(NamedTuple):
     def spilled_bytes(self) -> int:
         return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.report)))
 
+    @property
+    def shared_bytes(self) -> int:
+        """The launch takes the grid, the cluster and the block, three numbers each, and then this."""
+        return int(re.findall(r"call \w+ @mosaic_gpu_\w*kernel\w*\(ptr %0(?:, i32 (\d+)){10}", self.launcher)[0])
 
-def missing() -> str | None:
+
+def missing_compiler() -> str | None:
     """What this machine lacks in order to compile, if anything."""
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         return 'the CUDA plugin of JAX is not installed: `pip install "safepallas[gpu]"`'

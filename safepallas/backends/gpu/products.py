@@ -158,8 +158,11 @@ class _Side:
 def multiply(context: Context, op: Op, tile: Tile, shape: Shape, total: Atom) -> Atom:
     """Adds the tile's part of the product to `total`. `shape` is that of the statement that the tile belongs to."""
     b, (*batch, row, column) = context.b, (start for start, size in zip(tile.origin, shape) if size > 1)
-    left = _Side(context, op, 0, batch, row, tile.registers[0] * WGMMA_ROWS)
-    right = _Side(context, op, 1, batch, column, tile.registers[1] * WGMMA_COLUMNS)
+    bands, groups = tile.registers[:2]
+    if total.dtype == INT and groups > 4 and groups % 2:  # beyond 32, integer products come in multiples of 16 columns
+        total = b.concatenate([total, const(0, INT, (bands, 1, 2, 2))], 1)
+    left = _Side(context, op, 0, batch, row, bands * WGMMA_ROWS)
+    right = _Side(context, op, 1, batch, column, total.shape[1] * WGMMA_COLUMNS)
     steps, running = cdiv(left.depth, left.width), context.hold(total.shape, total.dtype)
     b.store(running, total)
 
@@ -185,4 +188,4 @@ def multiply(context: Context, op: Op, tile: Tile, shape: Shape, total: Atom) ->
             accumulate(Index(step))
     else:
         b.loop(const(steps), lambda step: accumulate(Index.of(step, 0, steps - 1)))
-    return b.load(running)
+    return b.slice(b.load(running), 1, 0, groups)
