@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import jaxprs_in_params
 from jaxtyping import Float, Float32, Int32, Shaped
 
 import safepallas as sp
 from safepallas import GmemIn, GmemInOut, In, InOut, Out, SmemIn, _jax
+from safepallas.backends import tpu
 from safepallas.backends.tpu import staging
-
-TWO_CORES = pltpu.InterpretParams(num_cores_or_threads=2)
+from safepallas.plan import plan
 
 
 def lower(function, *arrays, chip="TPU v5e"):
@@ -70,6 +71,16 @@ def test_dropped_axes_are_made_legal(block):
     np.testing.assert_array_equal(typed(doubling(**block), x), x + x)
 
 
+@pytest.mark.parametrize("size", [2, 8, 384])
+def test_one_dimensional_blocks_are_made_legal(size):
+    @sp.safe_kernel(block={"M": size})
+    def row_sum(x: Float[In, "M N"], y: Float[Out, "M"]):
+        y[...] = x[...].sum(1)
+
+    x = ramp(2 * size + 1, 5)
+    np.testing.assert_array_equal(typed(row_sum, x), x.sum(1))
+
+
 def test_a_head_is_a_block_of_the_flattened_heads():
     @sp.safe_kernel(block={"S": 8, "H": None})
     def by_head(x: Float[In, "S H D"], y: Float[Out, "S H D"]):
@@ -78,6 +89,19 @@ def test_a_head_is_a_block_of_the_flattened_heads():
     x = ramp(12, 3, 128)
     np.testing.assert_array_equal(typed(by_head, x), x + np.arange(3)[:, None])
     assert emitted(by_head, x)[0]["out_avals"][0].shape == (12, 384)
+
+
+def test_a_vmapped_kernel_with_scalars_and_one_dimension():
+    @sp.safe_kernel(block={"N": 128}, init={"total": 0})
+    def scale(by: Float[SmemIn, ""], x: Float[InOut, "N"], total: Float[Out, ""]):
+        total[...] += x[...].sum()
+        x[...] = jnp.ones_like(x[...]) * by[...]
+
+    by, x = ramp(3), ramp(3, 300)
+    lower(jax.vmap(scale), by, x)
+    filled, total = jax.vmap(scale.on("tpu-interpret"))(by, x)
+    np.testing.assert_array_equal(filled, np.broadcast_to(by[:, None], x.shape))
+    np.testing.assert_array_equal(total, x.sum(1))
 
 
 def test_a_halo_is_three_pipelined_blocks_and_no_padding():
@@ -174,6 +198,44 @@ def test_copies_stay_asynchronous_and_may_have_a_traced_size():
     np.testing.assert_array_equal(result, [x[3], x[1] * (np.arange(16) < 8)[:, None]])
 
 
+def test_a_strided_copy_scoped_memory_and_semaphores():
+    def kernel(x, y, spare):
+        def scoped(rows, scalars, copied, counted):
+            copy = pltpu.make_async_copy(x.at[sp.ds(0, 8, 2)], rows, copied)
+            copy.start()
+            copy.wait()
+            sp.semaphore_signal(counted, 2)
+            sp.semaphore_wait(counted, 2)
+            scalars[1] = rows[1, 1]
+            rows[0, 0] = scalars[1]
+            pltpu.sync_copy(rows, spare)
+            pltpu.sync_copy(spare, y)
+
+        memory = pltpu.VMEM((8, 128), np.float32), pltpu.SMEM((2,), np.float32)
+        sp.run_scoped(scoped, *memory, pltpu.SemaphoreType.DMA, pltpu.SemaphoreType.REGULAR)
+
+    x, anywhere = ramp(16, 128), sp.BlockSpec(memory_space=sp.ANY)
+    expected = x[::2].copy()
+    expected[0, 0] = x[2, 1]
+    options = {"in_specs": [anywhere], "out_specs": anywhere, "scratch_shapes": [pltpu.HBM((8, 128), np.float32)]}
+    np.testing.assert_array_equal(both(kernel, x, out_shape=expected, **options), expected)
+
+
+def test_an_empty_traced_grid_reports_no_fault():
+    def kernel(row, x, _, y):
+        y[...] += x[row[0]]
+
+    def call(steps, *arrays):
+        options = {"grid_spec": pltpu.PrefetchScalarGridSpec(1, (steps,)), "input_output_aliases": {2: 0}}
+        return sp.pallas_call(
+            kernel, shaped(128), interpret=pltpu.InterpretParams(uninitialized_memory="zero"), **options
+        )(*arrays)
+
+    x = ramp(8, 128)
+    for steps in (0, 2):
+        np.testing.assert_array_equal(call(jnp.int32(steps), np.ones(1, np.int32), x, x[0]), x[0] + steps * x[1])
+
+
 def test_tables_of_any_dtype_and_a_traced_grid(capfd):
     def kernel(flags, scale, seen, y):
         step = sp.program_id(0)
@@ -243,6 +305,14 @@ def test_vmem_is_budgeted_for_the_named_chip():
     lower(doubling(M=256), x, chip="TPU v4")
 
 
+def test_the_budget_counts_whole_tiles_and_both_buffers():
+    kernel = doubling(M=8)
+    [eqn] = jax.make_jaxpr(kernel)(shaped(20, 130)).eqns
+    budget = tpu.budget(plan(eqn.params["program"], on_device=True).program, "TPU v4")
+    assert [(use.buffer.name, use.bytes) for use in budget.vmem.uses] == [(name, 2 * 8 * 256 * 4) for name in "xy"]
+    assert str(budget).startswith("TPU v4 VMEM: 32 KiB of 16 MiB\n  `x`: 16 KiB")
+
+
 def test_smem_is_budgeted():
     @sp.safe_kernel(block={"M": 8})
     def shift(table: Float[SmemIn, "T"], x: Float[In, "M N"], y: Float[Out, "M N"]):
@@ -264,8 +334,8 @@ def test_the_raw_interpreter_crashes_on_a_ragged_alias():
     def kernel(x, y):
         y[...] = x[...]
 
-    spec = jax.experimental.pallas.BlockSpec((8, 128), lambda i: (i, 0))
+    spec = pl.BlockSpec((8, 128), lambda i: (i, 0))
     options = {"grid": (2,), "in_specs": [spec], "out_specs": spec, "input_output_aliases": {0: 0}}
-    call = jax.experimental.pallas.pallas_call(kernel, shaped(11, 128), interpret=pltpu.InterpretParams(), **options)
+    call = pl.pallas_call(kernel, shaped(11, 128), interpret=pltpu.InterpretParams(), **options)
     with pytest.raises(ValueError, match="16"):
         jax.jit(call).lower(shaped(11, 128))

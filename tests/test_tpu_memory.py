@@ -1,4 +1,4 @@
-"""The TPU back end's accesses and blocks against a NumPy model, on Programs built by hand to reach every path."""
+"""The TPU back end's accesses and blocks against a NumPy model. Programs built by hand reach every path."""
 
 import os
 from itertools import product
@@ -10,7 +10,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Bool, Int32, Shaped
 
+import safepallas as sp
 from safepallas import _jax
 from safepallas.backends import tpu
 from safepallas.backends.tpu import staging
@@ -105,7 +107,7 @@ COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum, "xor": np.bitwis
 
 
 @pytest.mark.parametrize("place", ["block", "register", "scalar", "global"])
-@examples(2)
+@examples(5)
 @given(seed=st.integers(0, 2**32))
 def test_loads_stores_and_atomics_match_numpy(place, seed):
     rng, kernel = np.random.default_rng([seed, len(place)]), Kernel()
@@ -147,6 +149,40 @@ def test_loads_stores_and_atomics_match_numpy(place, seed):
         np.testing.assert_array_equal(actual[mask].astype(float), expected.astype(float))
 
 
+@pytest.mark.parametrize("kind", [sp.InOut, sp.GmemInOut])
+@examples(5)
+@given(seed=st.integers(0, 2**32))
+def test_a_masked_strided_swap_in_a_typed_kernel(kind, seed):
+    rng = np.random.default_rng([seed, len(kind.__name__)])
+    dtype, shape = DTYPES[rng.integers(len(DTYPES))], [(24, 128), (21, 300), (64, 256)][rng.integers(3)]
+    strides = [int(stride) for stride in rng.integers(1, 4, 2)]
+    sizes = [int(rng.integers(1, length // stride)) for length, stride in zip(shape, strides)]
+    starts = [rng.integers(length - (size - 1) * stride) for length, size, stride in zip(shape, sizes, strides)]
+
+    @sp.safe_kernel(block={})
+    def swap(
+        at: Int32[sp.SmemIn, "2"],
+        new: Shaped[sp.In, "R C"],
+        mask: Bool[sp.In, "R #C"],
+        x: Shaped[kind, "M N"],
+        old: Shaped[sp.InOut, "R C"],
+    ):
+        window = x.at[tuple(sp.ds(at[dim], sizes[dim], strides[dim]) for dim in range(2))]
+        old[...] = window[...]
+        window.store(new[...], mask=mask[...])
+
+    x, new = filled(rng, shape, dtype), filled(rng, sizes, dtype)
+    mask = rng.random((sizes[0], rng.choice([1, sizes[1]]))) < 0.6
+    arguments = np.array(starts, INT), new, mask, x, new
+    swap.lower(*arguments, target="tpu")
+    result, old = swap.on("tpu-interpret")(*arguments)
+    expected = x.copy()
+    window = expected[starts[0] :: strides[0], starts[1] :: strides[1]][: sizes[0], : sizes[1]]
+    np.testing.assert_array_equal(old, window)
+    np.copyto(window, new, where=mask)
+    np.testing.assert_array_equal(result, expected)
+
+
 def random_block(rng, kernel, axis, length, overlaps):
     """A block along one dimension, and where it starts at each of the axis's steps."""
     size = int(rng.choice([1, 8, 10, 128, 130]))
@@ -164,7 +200,7 @@ def random_block(rng, kernel, axis, length, overlaps):
 
 
 @pytest.mark.parametrize("writes", [False, True])
-@examples(2)
+@examples(5)
 @given(seed=st.integers(0, 2**32))
 def test_unaligned_blocks_match_numpy(writes, seed):
     rng, kernel = np.random.default_rng([seed, writes]), Kernel()

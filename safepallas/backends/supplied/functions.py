@@ -104,7 +104,7 @@ _SHIFT = 4
 
 def _half_turns(x: Array) -> Array:
     """Pi times the distance from the nearest integer, which loses no bits as `pi * x` would."""
-    return math.pi * (x - lax.floor(x + 0.5))
+    return math.pi * (x - lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN))
 
 
 def lgamma(x: Array) -> Array:

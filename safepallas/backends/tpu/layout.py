@@ -22,7 +22,7 @@ def illegal_dims(operand: Operand, chip: Chip) -> dict[int, int]:
         doubled = sizes[0] >= LANES * packing(operand.buffer.dtype) and sizes[0].bit_count() == 1
         if doubled or sizes[0] % chip.tiles(1, operand.buffer.dtype)[0] == 0 or sizes[0] == operand.shape[0]:
             return {}
-        return {0: LANES}
+        return {0: ROWS}
     rules = {rank - 2: ROWS, rank - 1: LANES}
     return {dim: step for dim, step in rules.items() if sizes[dim] != operand.shape[dim] and sizes[dim] % step}
 
@@ -48,7 +48,10 @@ def _reshaped(b: Builder, operand: Operand, chip: Chip) -> Operand:
     if operand.block[-1].size == 1 and rank - 1 in illegal:  # a single element, so its dimensions can all lead
         return _with_unit(_with_unit(operand, rank), rank)
     if rank == 1:
-        return _with_unit(operand, 0) if operand.block[0].size % LANES == 0 else operand
+        size = operand.block[0].size
+        if size % LANES == 0:
+            return _with_unit(operand, 0)
+        return _reshaped(b, _with_unit(operand, 1), chip) if size % ROWS == 0 or size in _FEW_ROWS else operand
     rows, columns = operand.block[-2:]
     if rank > 2 and rows.squeezed and columns.size % LANES == operand.shape[-1] % columns.size == 0:
         merged = _merged(b, operand)
