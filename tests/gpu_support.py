@@ -13,7 +13,11 @@ from safepallas.backends.gpu import h100
 if jax.__version_info__ < (0, 11, 2):
     pytest.skip("the GPU target needs jax 0.11.2", allow_module_level=True)
 
-from gpu_emulator import emulated
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from gpu_emulator import emulated, emulated_kernel
+
+__all__ = ["emulated_kernel", "plgpu"]
 
 _RUNS = itertools.count()
 
@@ -50,8 +54,7 @@ def emulate(kernel, *args, **static):
     with emulated() as log, on_device("emulator"):
         fresh = kernel.on("gpu-interpret", chip=f"emulator {next(_RUNS)}")  # no cache has a call for this target
         results = jax.tree.map(np.asarray, fresh(*args, **static))
-    [compiled] = log
-    return results, compiled
+    return results, log[-1]
 
 
 def run(way, kernel, *args, **static):

@@ -9,13 +9,10 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 
-from gpu_support import every_way, needs_compiler, normal, on_device
-from safepallas import gpu
+from gpu_support import emulated_kernel, plgpu, every_way, needs_compiler, normal, on_device
+from safepallas import _jax_gpu, gpu
 from safepallas.errors import RefTypeError, ShapeError, TargetError
 
-from jax.experimental.pallas import mosaic_gpu as plgpu  # isort: skip
-from gpu_emulator import emulated_kernel  # isort: skip
-from safepallas._jax_gpu import InterpretGPUParams  # isort: skip
 
 TILED = (plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128))
 
@@ -23,7 +20,7 @@ TILED = (plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128))
 def by_hand(way, body, out, scratch, *args, grid=(1,), semantics="Warpgroup"):
     """Runs `body(interpret, *refs)`. The output starts as `out`."""
     params = plgpu.CompilerParams(lowering_semantics=getattr(plgpu.LoweringSemantics, semantics))
-    options = {"interpret": InterpretGPUParams()} if way == "interpreter" else {}
+    options = {"interpret": _jax_gpu.InterpretGPUParams()} if way == "interpreter" else {}
     names = tuple("ijk"[: len(grid)])
 
     @jax.jit

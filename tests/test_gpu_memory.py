@@ -92,7 +92,17 @@ ATOMICS = {
 @every_way
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [("add", "float32"), ("add", BF16), ("add", "int8"), ("max", "float32"), ("min", "uint32"), ("max", "int32")]
+    [
+        ("add", "float32"),
+        ("add", BF16),
+        ("add", "float16"),
+        ("min", BF16),
+        ("max", "int16"),
+        ("add", "int8"),
+        ("max", "float32"),
+        ("min", "uint32"),
+        ("max", "int32"),
+    ]
     + [(kind, "int32") for kind in ("and", "or", "xor")],
 )
 def test_atomics_count_every_duplicate_and_skip_masked_and_absent_lanes(way, kind, dtype):
@@ -296,3 +306,13 @@ def test_scores_stay_in_registers_between_two_products(way):
     q, k, v = normal(70, 64, dtype=BF16), normal(150, 64, dtype=BF16), normal(150, 64, dtype=BF16, seed=1)
     weights = np.exp(q.astype("f4") @ k.astype("f4").T / 8)
     assert_same(run(way, attention, q, k, v), weights / weights.sum(1, keepdims=True) @ v.astype("f4"), 5e-3)
+
+
+@every_way
+def test_values_that_do_not_fit_on_chip_go_through_global_memory(way):
+    @sp.safe_kernel(block={"B": None})
+    def mirror(x: Float[In, "B M N"], y: Float[InOut, "B M N"]):
+        y[...] = y[...][::-1] + x[...]
+
+    x, y = normal(2, 250, 240), normal(2, 250, 240, seed=1)
+    np.testing.assert_array_equal(run(way, mirror, x, y), y[:, ::-1] + x)

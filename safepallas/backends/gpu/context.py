@@ -22,6 +22,8 @@ class Survey(NamedTuple):
     stored: list[Var]
     resident: bool
     """Whether any value comes from registers, which hold it in the matrix layout."""
+    reads: int
+    """How many elements are read from memory for each lane."""
 
     @property
     def products(self) -> list[Op]:
@@ -34,7 +36,7 @@ class Survey(NamedTuple):
     @property
     def budget(self) -> int:
         """How many lanes a thread takes at once: enough to keep memory busy, and few enough not to spill."""
-        weight = max(len(self.loads) + len(self.stored), len(self.ops) // 8)
+        weight = max(self.reads, len(self.ops) // 8)
         return 32 if weight <= 2 else 16 if weight <= 5 else 8
 
 
@@ -83,7 +85,9 @@ class Context:
                 elif x not in self.registers:
                     ops.append(self.program.definitions[x])
                     todo += _needs(ops[-1])
-        return Survey(list(dict.fromkeys(ops)), stored, resident)
+        ops = list(dict.fromkeys(ops))
+        read = [*stored, *(op.output for op in ops if op.name == "load")]
+        return Survey(ops, stored, resident, sum(map(self.placement.paths, read)))
 
     def vector(self, shape: Shape, survey: Survey, written: Iterable[View] = ()) -> int:
         """How many neighbouring lanes a thread should take.

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from safepallas import _jax_gpu
 from safepallas.backends.emitter import Array, Emitter
 from safepallas.backends.gpu.arithmetic import Arithmetic, Unsupported, in_registers
+from safepallas.backends.gpu.machine import VECTOR_BYTES, round_up
 from safepallas.backends.gpu.plan import Plan
 from safepallas.backends.gpu.primitives import Address, Operand, inline, twins
 from safepallas.errors import TargetError
@@ -136,18 +137,23 @@ class _Emitter(Emitter):
 def _kernel(plan: Plan, given: Sequence[Buffer], fresh: Sequence[Buffer], interpret: bool) -> Any:
     """A function of the `given` arrays that returns the `fresh` ones."""
     program, shared, slots = plan.scheduled, plan.shared, plan.slots
-    buffers = [*given, *fresh, *shared]
+    buffers = [*given, *fresh, *plan.workspace, *shared]
 
     def body(*refs: Any) -> None:
         emitter = _Emitter(dict(zip(buffers, refs)), dict(zip(slots, refs[len(buffers) :])), interpret)
-        emitter.env[program.axes[0].id] = lax.axis_index(_AXIS)
+        emitter.env[program.axes[0].id] = number = lax.axis_index(_AXIS)
+        emitter.refs |= {buffer: emitter.refs[buffer].at[number] for buffer in plan.workspace}
         emitter.run(plan.body)
 
     blocks = [plgpu.SMEM(buffer.shape, buffer.dtype, transforms=_transforms(buffer)) for buffer in shared]
     barriers = [plgpu.Barrier(num_arrivals=buffer.shape[0] // n, num_barriers=n) for buffer, n in slots.items()]
-    return plgpu.kernel(
+    rows = [(program.size, round_up(buffer.shape[0], VECTOR_BYTES)) for buffer in plan.workspace]
+    shapes = [*(buffer.shape for buffer in fresh), *rows]
+    kernel = plgpu.kernel(
         body,
-        out_type=tuple(jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in fresh),
+        out_type=tuple(
+            jax.ShapeDtypeStruct(shape, buffer.dtype) for shape, buffer in zip(shapes, buffers[len(given) :])
+        ),
         scratch_types=[*blocks, *barriers],
         grid=(program.size,),
         grid_names=(_AXIS,),
@@ -155,6 +161,7 @@ def _kernel(plan: Plan, given: Sequence[Buffer], fresh: Sequence[Buffer], interp
         compiler_params=_jax_gpu.LANE_SEMANTICS,
         interpret=_jax_gpu.InterpretGPUParams() if interpret else None,
     )
+    return lambda *arrays: kernel(*arrays)[: len(fresh)]
 
 
 def launch(plan: Plan, arguments: Sequence[Array], interpret: bool) -> list[Array]:

@@ -103,7 +103,7 @@ def compile_for_h100(function: Callable[..., Any], *args: Any) -> Compiled:
 
     sharding = jax.NamedSharding(jax.sharding.Mesh([device()], ("h100",)), jax.P())
     abstract = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-    lowered = jax.jit(lambda *args: function(*args)).lower(
+    lowered = jax.jit(lambda *args: function(*args), out_shardings=sharding).lower(
         *jax.tree.map(abstract, jax.eval_shape(lambda *args: args, *args))
     )
     _jax_gpu.force_recompilation(lowered)

@@ -14,12 +14,41 @@ from safepallas.backends.supplied.bits import bits
 from safepallas.backends.supplied.indexing import ScalarIndexing, register
 from safepallas.errors import TargetError
 from safepallas.ir.numerics import COMBINERS, is_float
-from safepallas.ir.program import BOOL, INT, TRUE, Atom, Const, Op, Shape, Space, Span, Var, View, const
+from safepallas.ir.program import (
+    BOOL,
+    INT,
+    TRUE,
+    Atom,
+    Buffer,
+    Const,
+    Op,
+    Program,
+    Shape,
+    Space,
+    Span,
+    Var,
+    View,
+    const,
+    is_const,
+    walk,
+)
 
 _ATOMIC_SCATTERS = {"scatter-add": "sum", "scatter-sub": "sum", "scatter-min": "min", "scatter-max": "max"}
 
 
 class Indexing(ScalarIndexing):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._latest: dict[Buffer, Atom] = {}
+        """What outputs hold, in straight-line code. Reusing it lets their stores share one pass over the inputs."""
+        multiplies = any(op.name == "dot" for op in walk(program.body))  # a product is better off with a single use
+        self._forwarded = set() if multiplies else {operand.buffer for operand in program.outputs}
+
+    def run_region(self, op: Op, number: int) -> None:
+        self._latest.clear()
+        super().run_region(op, number)
+        self._latest.clear()
+
     def default(self, op: Op, *inputs: Atom) -> Any:
         if op.name == "`bitcast_convert_type`":
             return self.repacked(inputs[0], op.output, max(len(inputs[0].shape), len(op.output.shape)) - 1)
@@ -38,14 +67,19 @@ class Indexing(ScalarIndexing):
         if op.view.buffer.space is Space.SEMAPHORE:
             remedy = "Keep the count in a scratch ref."
             raise TargetError("the GPU back end cannot read a semaphore.", op.source.line, remedy)
-        return self.b.load(self.view(op.view))
+        view = self.view(op.view)
+        return self._latest[view.buffer] if view.is_whole and view.buffer in self._latest else self.b.load(view)
 
     def on_store(self, op: Op, mask: Atom, value: Atom) -> None:
         view = self.view(op.view)
+        self._latest.pop(view.buffer, None)
+        if view.buffer in self._forwarded and view.is_whole and is_const(mask, True):
+            self._latest[view.buffer] = value
         self.b.store(view, value, self.b.all_of(mask, self.b.negate(self.overwritten(view, mask))))
 
     def on_atomic(self, op: Op, mask: Atom, value: Atom) -> None:
         b, view, kind = self.b, self.view(op.view), op.params["kind"]
+        self._latest.pop(view.buffer, None)
         if view.buffer not in self.program.operand_of and not view.gather_shape:  # no other thread has these lanes
             b.store(view, b.apply(COMBINERS[kind], b.load(view), value), mask)
         elif is_float(value.dtype) and value.dtype.itemsize == 1:

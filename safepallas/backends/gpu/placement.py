@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,7 +23,8 @@ MOST_IN_ONE, MOST_IN_ALL = 128, 160
 """Registers that a thread gives to one matrix, and to all. It has 255, and needs the rest for addresses and masks."""
 _MOST_PATHS = 4
 """A value that one statement would compute at more positions than this is computed once, into shared memory."""
-_LEAST_CACHED_BYTES = 4096
+_CACHED_BYTES = range(4 * 1024, 100 * 1024)
+"""Less stays in the L1 cache anyway, and more leaves no room for a second program on the SM."""
 
 
 class Home(enum.Enum):
@@ -178,8 +179,11 @@ class Placement:
             if op.view.buffer in self.resident:
                 return Home.REGISTERS if in_step else Home.SHARED
             return Home.SHARED if any(self._stale(op, use) for use in uses) or self._worth_caching(op, uses) else None
-        paths = max((sum(use.statement is other.statement for other in uses) for use in uses), default=0)
-        return Home.SHARED if paths > _MOST_PATHS and op.name not in ("iota", "broadcast") else None
+        return Home.SHARED if self.paths(op.output) > _MOST_PATHS and op.name not in ("iota", "broadcast") else None
+
+    def paths(self, var: Var) -> int:
+        """At how many positions, at most, a statement wants the value for each of its own lanes."""
+        return max(Counter(use.statement for use in self.uses[var]).values(), default=1)
 
     def _end(self, statement: Op, maker: Op) -> int:
         """The last op before the statement has run for the last time on what `maker` made."""
@@ -206,7 +210,7 @@ class Placement:
         if (
             not self._cache
             or load.view.buffer.space is not Space.GLOBAL
-            or math.prod(out.shape) * out.dtype.itemsize < _LEAST_CACHED_BYTES
+            or math.prod(out.shape) * out.dtype.itemsize not in _CACHED_BYTES
         ):
             return False
         if any(op.name in ("matmul", "take", "slice") for use in uses for op, _ in use.path):

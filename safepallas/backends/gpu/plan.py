@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from safepallas.backends.gpu.expand import expand
+from safepallas.backends.gpu.lowering import Lowering
 from safepallas.backends.gpu.machine import SHARED_ALIGNMENT, SHARED_BYTES, round_up
 from safepallas.backends.gpu.placement import Placement
 from safepallas.backends.gpu.schedule import Choices, schedule
 from safepallas.backends.gpu.sharing import share
-from safepallas.backends.gpu.statements import Lowering
 from safepallas.errors import TargetError
 from safepallas.ir.builder import PURE
 from safepallas.ir.program import Buffer, Op, Program, Space, walk
@@ -24,14 +26,17 @@ _CHOICES = (
     Choices(prefetch_bytes=0, cache=False, accumulate=False),
 )
 _BARRIER_BYTES = 8
+_MOST_WORKSPACE = 8 * 2**30
 _REMOVABLE = PURE | {"numbers", "thread", "shuffle", "fetch", "load"}
 
 
 class Budget(NamedTuple):
-    """The shared memory of one program."""
+    """The memory of one program, as names and bytes, largest first."""
 
     refs: tuple[tuple[str, int], ...]
-    """The name and bytes of each allocation, largest first."""
+    """What is in shared memory."""
+    workspace: tuple[tuple[str, int], ...] = ()
+    """What did not fit, and is in global memory."""
     limit: int = SHARED_BYTES
 
     @property
@@ -39,12 +44,22 @@ class Budget(NamedTuple):
         return sum(size for _, size in self.refs)
 
     def __str__(self) -> str:
-        parts = ", ".join(f"{name} {size:,}" for name, size in self.refs)
-        return f"{self.total:,} of {self.limit:,} bytes of shared memory" + (f": {parts}" if parts else "")
+        listed = lambda refs: ", ".join(f"{name} {size:,}" for name, size in refs)
+        text = f"{self.total:,} of {self.limit:,} bytes of shared memory" + f" ({listed(self.refs)})" * bool(self.refs)
+        return text + f", and slower global memory for what does not fit ({listed(self.workspace)})" * bool(
+            self.workspace
+        )
 
 
 def _bytes(buffer: Buffer) -> int:
     return round_up(math.prod(buffer.shape) * buffer.dtype.itemsize, SHARED_ALIGNMENT)
+
+
+def _sizes(buffers: Iterable[Buffer], barriers: int = 0) -> tuple[tuple[str, int], ...]:
+    sizes = Counter({"barriers": _BARRIER_BYTES * barriers})
+    for buffer in buffers:
+        sizes[buffer.name] += _bytes(buffer)
+    return tuple((+sizes).most_common())
 
 
 class Plan(NamedTuple):
@@ -52,11 +67,13 @@ class Plan(NamedTuple):
     arrays: tuple[Buffer, ...]
     """The memory of each of its operands."""
     body: tuple[Op, ...]
+    workspace: tuple[Buffer, ...] = ()
+    """Buffers that were meant for shared memory. Each program has a row of a global array for them instead."""
 
     @property
     def shared(self) -> list[Buffer]:
-        buffers = (view.buffer for op in walk(self.body) for view in op.views)
-        return list(dict.fromkeys(buffer for buffer in buffers if buffer.space is Space.BLOCK))
+        buffers = dict.fromkeys(view.buffer for op in walk(self.body) for view in op.views)
+        return [buffer for buffer in buffers if buffer.space is Space.BLOCK and buffer not in self.workspace]
 
     @property
     def slots(self) -> dict[Buffer, int]:
@@ -65,11 +82,11 @@ class Plan(NamedTuple):
 
     @property
     def budget(self) -> Budget:
-        names = {buffer.name for buffer in self.scheduled.mutable} | {o.buffer.name for o in self.scheduled.operands}
-        label = lambda buffer: f"`{buffer.name}`" if buffer.name in names and " " not in buffer.name else buffer.name
-        refs = [(label(buffer), _bytes(buffer)) for buffer in self.shared]
-        refs += [("barriers", _BARRIER_BYTES * sum(self.slots.values()))] if self.slots else []
-        return Budget(tuple(sorted(refs, key=lambda ref: -ref[1])))
+        return Budget(_sizes(self.shared, sum(self.slots.values())), _sizes(self.workspace))
+
+    @property
+    def fits(self) -> bool:
+        return self.budget.total <= SHARED_BYTES
 
 
 def _lower(program: Program, choices: Choices) -> Plan:
@@ -80,24 +97,34 @@ def _lower(program: Program, choices: Choices) -> Plan:
     return Plan(lowering.program, arrays, share(body))
 
 
+def _with_workspace(plan: Plan, program: Program) -> Plan:
+    """Moves the largest buffers out of shared memory until the rest fit. Scratch stays where the user asked for it."""
+    allocated = (op.view.buffer for op in walk(program.body) if op.name == "alloc")
+    asked_for = {buffer.name for buffer in (*program.scratch, *allocated) if buffer.space is Space.BLOCK}
+    movable = [buffer for buffer in plan.shared if buffer.name not in asked_for and not buffer.allocation]
+    spilled = plan
+    for buffer in sorted(movable, key=_bytes, reverse=True):
+        spilled = spilled if spilled.fits else spilled._replace(workspace=(*spilled.workspace, buffer))
+    needed_bytes = plan.scheduled.size * sum(map(_bytes, spilled.workspace))
+    return spilled if spilled.fits and needed_bytes <= _MOST_WORKSPACE else plan
+
+
 def best_plan(program: Program) -> Plan:
     """The fastest plan that fits, or else the smallest."""
     expanded = expand(program)
     for choices in _CHOICES:
-        plan = _lower(expanded, choices)
-        if plan.budget.total <= SHARED_BYTES:
-            break
-    return plan
+        if (plan := _lower(expanded, choices)).fits:
+            return plan
+    return _with_workspace(plan, program)
 
 
 def require_fit(plan: Plan) -> None:
-    budget = plan.budget
-    if budget.total > budget.limit:
-        largest = max(plan.shared, key=_bytes)
-        factor = 1 << (math.ceil(budget.total / budget.limit) - 1).bit_length()
+    if not plan.fits:
+        factor = 1 << (math.ceil(plan.budget.total / SHARED_BYTES) - 1).bit_length()
+        how = ", for example with `kernel.replace(block=...)`" if plan.scheduled.typed else ""
         raise TargetError(
             f"`{plan.scheduled.name}` needs more shared memory than an H100 has.",
-            largest.source.line or plan.scheduled.source.line,
-            f"A program takes {budget}.",
-            f"Make the blocks and scratch {factor} times smaller, for example with `kernel.replace(block=...)`.",
+            max(plan.shared, key=_bytes).source.line or plan.scheduled.source.line,
+            f"A program takes {plan.budget}.",
+            f"Make the blocks and scratch {factor} times smaller{how}.",
         )

@@ -120,7 +120,7 @@ class _Side:
         return Piece(storage, first + step, start, count, self.size, self.side == 1)
 
     def _stage(self, offset: Index) -> list[Strips]:
-        context, b, name = self.context, self.context.b, "an operand of the contraction"
+        context, b, name = self.context, self.context.b, "operands of contractions"
         ordered = lambda pair, across: tuple(pair[::-1] if across else pair)
         shape = ordered((self.size, self.width), self.across)
         form = (

@@ -32,7 +32,7 @@ def pool(body: Sequence[Op]) -> dict[Buffer, Buffer]:
     """The allocation that each reserved buffer lives in."""
     groups: list[list[Buffer]] = []
     lives = _lives(body)
-    form = lambda buffer: (buffer.dtype, buffer.allocation and (buffer.allocation, buffer.shape))
+    form = lambda buffer: (buffer.name, buffer.dtype, buffer.allocation and (buffer.allocation, buffer.shape))
     for buffer in sorted(lives, key=lambda buffer: -math.prod(buffer.shape)):
         apart = lambda other: lives[other][1] < lives[buffer][0] or lives[buffer][1] < lives[other][0]  # noqa: B023
         group = next((group for group in groups if form(group[0]) == form(buffer) and all(map(apart, group))), None)

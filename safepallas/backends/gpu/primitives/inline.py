@@ -25,10 +25,20 @@ _PER_THREAD = plgpu.Layout.TILED(
     plgpu.Tiling(((THREADS,), (WARP,), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
 )
 _UNIFORM = plgpu.Layout.WG_SPLAT(())
+_FLOAT_SUMS = {
+    "float16": ("noftz.f16", "h"),
+    "bfloat16": ("noftz.bf16", "h"),
+    "float32": ("f32", "r"),
+    "float64": ("f64", "l"),
+}
 
 
 def _int(bits: int) -> Any:
     return ir.IntegerType.get_signless(bits)
+
+
+def _effect(text: str, inputs: Sequence[Any] = (), constraints: str = "") -> None:
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), inputs, text, constraints, has_side_effects=True)
 
 
 def _call(
@@ -187,29 +197,38 @@ def put(address: Address, value: Array) -> None:
             words = [arith.extui(_int(16), words[0])] if kind == "b8" else words
             text = f"@$0 st.{space}.{kind} [$1+{offset}], {operands};"
             inputs = [guard, llvm.ptrtoint(_int(pointer_bits), pointer), *words]
-            llvm.inline_asm(ir.Type.parse("!llvm.void"), inputs, text, constraints, has_side_effects=True)
+            _effect(text, inputs, constraints)
 
     _call(body, [value, address.guard, *address.terms], refs=_ref(address, True))
+
+
+def _add_floats(ref: Any, dtype: np.dtype, guard: Any, pointer: Any, offset: int, value: Any) -> None:
+    """LLVM would use a compare-and-swap loop, since this instruction flushes a subnormal float32 (jax 0.12)."""
+    (space, pointer_bits, code), (kind, constraint) = _space(ref), _FLOAT_SUMS[dtype.name]
+    inputs = [guard, llvm.ptrtoint(_int(pointer_bits), pointer), utils.bitcast(value, _int(8 * dtype.itemsize))]
+    _effect(f"@$0 red.relaxed.gpu.{space}.add.{kind} [$1+{offset}], $2;", inputs, f"b,{code},{constraint}")
 
 
 def update(address: Address, value: Array, kind: str) -> None:
     """An atomic. LLVM makes a compare-and-swap loop of those that the hardware lacks."""
     names = {"sum": "add", "and": "_and", "or": "_or", "xor": "_xor"}
     if is_float(value.dtype):
-        names = {"sum": "fadd", "max": "fmaximum", "min": "fminimum"}
+        names |= {"max": "fmaximum", "min": "fminimum"}
     elif jnp.issubdtype(value.dtype, jnp.unsignedinteger):
         names |= {"max": "umax", "min": "umin"}
     operation = getattr(llvm.AtomicBinOp, names.get(kind, kind))
 
     def body(ref: Any, registers: np.ndarray, *arrays: np.ndarray) -> None:
-        for register, (guard, pointer, offset) in zip(
-            registers.flat, _pointers(address, registers.shape, ref, *arrays)
-        ):
+        places = _pointers(address, registers.shape, ref, *arrays)
+        for lane, (guard, pointer, offset) in zip(map(_scalar, registers.flat), places):
+            if kind == "sum" and is_float(value.dtype):
+                _add_floats(ref, value.dtype, guard, pointer, offset, lane)
+                continue
             with mgpu.when(guard):
                 pointer = utils.getelementptr(pointer, [mgpu.c(offset, _int(64))], _int(8))
                 if _space(ref)[0] == "global":
                     pointer = llvm.addrspacecast(llvm.PointerType.get(1), pointer)
-                llvm.atomicrmw(operation, pointer, _scalar(register), llvm.AtomicOrdering.monotonic, syncscope="device")
+                llvm.atomicrmw(operation, pointer, lane, llvm.AtomicOrdering.monotonic, syncscope="device")
 
     _call(body, [value, address.guard, *address.terms], refs=_ref(address, True))
 
@@ -243,8 +262,8 @@ def wgmma(total: Array, *pairs: tuple[Operand, Operand]) -> Array:
         )
         for a, b in zip(tiles[::2], tiles[1::2]):
             accumulator = mgpu.wgmma(accumulator, a, b, swizzle=swizzle)
-        for text in ("wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;"):
-            llvm.inline_asm(ir.Type.parse("!llvm.void"), [], text, "", has_side_effects=True)
+        _effect("wgmma.commit_group.sync.aligned;")
+        _effect("wgmma.wait_group.sync.aligned 0;")
         return mgpu.optimization_barrier(accumulator.value).registers  # no use of the result may precede the wait
 
     strips = _jax_gpu.ref_type((plgpu.SwizzleTransform(swizzle),), False)
