@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax._src import config as _config
+from jax._src import core as _core
 from jax._src import effects as _effects
 from jax._src import mesh as _mesh
 from jax._src.pallas import core as _pallas_core
+from jax.experimental.pallas import tpu as pltpu
 from jax.extend import source_info_util
+
+from safepallas.errors import Line
 
 VERSION: tuple[int, ...] = jax.__version_info__
 DEFAULT_CHIP = "TPU v5e"
@@ -41,7 +45,7 @@ def tracing_grid(grid: tuple[int, ...]) -> contextlib.AbstractContextManager[Any
 @contextlib.contextmanager
 def detached(device: Any = None) -> Iterator[None]:
     """Traces as if outside any mesh or `shard_map`, and on `device`, an `AbstractDevice`, if one is given."""
-    setting = _config.abstract_mesh_context_manager
+    setting = (_mesh if VERSION >= (0, 11) else _config).abstract_mesh_context_manager  # type: ignore[attr-defined]
     mesh = _mesh.empty_abstract_mesh if device is None else jax.sharding.AbstractMesh((), (), abstract_device=device)
     outer = setting.swap_local(mesh)  # `use_abstract_mesh` refuses to change the size of the mesh
     try:
@@ -61,3 +65,112 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carries, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carries)
+
+
+def semaphore_type(dtype: Any) -> Any:
+    """The `pltpu.SemaphoreType` with this dtype, if there is one."""
+    return next((kind for kind in pltpu.SemaphoreType if type(kind.dtype) is type(dtype)), None)
+
+
+def bitcast_to(dtype: Any) -> Callable[[Any], Any]:
+    """What `ref.bitcast` does to the contents of a ref."""
+    return lambda x: pltpu.bitcast(x, dtype) if x.ndim > 1 else pltpu.bitcast(x[None], dtype)[0]
+
+
+def argument_names(jaxpr: Any) -> list[str]:
+    return [name or "a ref" for name in jaxpr.debug_info.arg_names or ()]
+
+
+def checked_conditions(eqn: Any, inputs: Sequence[Any]) -> list[tuple[Any, str]]:
+    """Whether each check of a `pl.debug_check` has failed, and its message."""
+    error = jax.tree.unflatten(eqn.params["err_tree"], inputs)
+    messages = [tree.node_data()[1][1] for tree in error._metadata.values()]
+    return list(zip(error._pred.values(), messages))
+
+
+debug_checks_enabled = _pallas_core.debug_checks_enabled
+GridSpec = _pallas_core.GridSpec  # no longer public in 0.12
+
+
+def origin_of(value: Any) -> Any:
+    """The equation being traced that made a tracer, with its inputs as `in_tracers`; None if there is none."""
+    return getattr(value, "parent", None) if isinstance(value, jax.core.Tracer) else None
+
+
+def mosaic_tpu_lowers(primitive: Any) -> bool:
+    """Whether Pallas has a TensorCore lowering rule for the primitive."""
+    from jax._src.pallas.mosaic import core, lowering
+
+    return primitive in lowering.lowering_rules[core.CoreType.TC]
+
+
+def printed_arguments(eqn: Any, values: Sequence[Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The positional and keyword arguments of a `debug_print`, given its traced ones."""
+    from jax._src import debugging
+
+    return debugging.merge_callback_args(eqn.params["in_tree"], values, eqn.params["static_args"])
+
+
+def is_eager() -> bool:
+    """Whether no transformation is tracing."""
+    return _core.trace_state_clean()
+
+
+def platform_of(arguments: Sequence[Any]) -> str:
+    """The platform that an eager call on these arrays runs on."""
+    for x in arguments:
+        if isinstance(x, jax.Array) and x.committed:
+            return next(iter(x.devices())).platform
+    device = _config.default_device.value
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def array_type_like(inputs: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:
+    """The type of an array computed from `inputs`: under `shard_map`, it varies along each axis that any of them does."""
+    varying = frozenset().union(*(x.manual_axis_type.varying for x in inputs))
+    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(*[None] * len(shape)))
+    return jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
+
+
+def without_mesh(ctx: Any) -> Any:
+    """A lowering context whose types know nothing of `shard_map`. Call it under `detached`."""
+    plain = lambda avals: [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+    return ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+
+
+def can_call_host(ctx: Any, platform: str) -> bool:
+    """Host callbacks need the platform's device to lower, and cannot be exported."""
+    module = ctx.module_context
+    present = {device.platform for device in jax.devices()} | {"cpu"}
+    exporting = module.lowering_parameters.for_export or len(module.platforms) > 1
+    return not exporting and {"cuda": "gpu"}.get(platform, platform) in present
+
+
+def unfiltered_tracebacks() -> contextlib.AbstractContextManager[Any]:
+    """Keeps JAX's own frames in tracebacks: their locals say which ref or value an error is about."""
+    return _config.traceback_filtering("off")
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def defined_at(jaxpr: Any) -> Line | None:
+    """The line of the function that a jaxpr was traced from, unless it is JAX's own."""
+    info = getattr(jaxpr, "jaxpr", jaxpr).debug_info
+    return Line(info.func_filename, info.func_lineno) if info.func_filename and "_src" not in info.func_filename else None
+
+
+def without_sharding(shape: Any) -> Any:
+    """An entry of `out_shape`, with nothing left of a mesh."""
+    plain = isinstance(shape, jax.ShapeDtypeStruct | jax.Array | jax.core.ShapedArray)
+    return jax.ShapeDtypeStruct(shape.shape, shape.dtype) if plain else shape
+
+
+def forced_tpu_interpreter() -> Any:
+    """The parameters that `pltpu.force_tpu_interpret_mode` has set, if any."""
+    return _config.pallas_tpu_interpret_mode_context_manager.value
+
+
+TPU_FORMATS_FLOATS = VERSION >= (0, 11)
+"""Whether a float may fill a placeholder of `pl.debug_print` on a TPU."""

@@ -71,8 +71,11 @@ class Scalars:
         for var, op in fresh:
             ids = [None if op.views or op.name in ("loop", "prng_bits") else frozenset(), *map(self.ids, op.inputs)]
             self._ids[var] = None if None in ids else frozenset().union(*ids)  # type: ignore[arg-type]
-            if is_int(var.dtype):
-                self._ranges[var], self._divisors[var] = self._range_of(op), self._divisor_of(op)
+            if is_int(var.dtype) and op.name == "sort":
+                self._ranges[var] = self.range(op.inputs[op.outputs.index(var)])
+            elif is_int(var.dtype) and len(op.outputs) == 1:
+                self._ranges[var] = self._range_of(op)
+                self._divisors[var] = self._divisor_of(op)
                 if (linear := self._linear_of(op)) is not None:
                     (low, high), (least, most) = self.bounds(linear, var.shape), _limits(var)
                     if least <= low and high <= most:  # else it may wrap round
@@ -123,6 +126,9 @@ class Scalars:
             ranges = [self.range(x) for x in op.inputs]
             if op.name in MOVES:
                 found = min(r[0] for r in ranges), max(r[1] for r in ranges)
+            elif op.name in ("reduce", "cumulate") and op.params["kind"] in ("sum", "min", "max"):
+                terms = math.prod(op.inputs[0].shape) if op.params["kind"] == "sum" else 1
+                found = (min(0, ranges[0][0]) * terms, max(0, ranges[0][1]) * terms) if 0 not in op.inputs[0].shape else None
             elif op.name in _RANGES:
                 found = _RANGES[op.name](*ranges)
         return found if found and limits[0] <= found[0] and found[1] <= limits[1] else limits

@@ -156,7 +156,7 @@ class Simulation(Interpreter[Known]):
         self._spend(value)
         return np.asarray(value)
 
-    def on_store(self, op: Op, mask: Known, value: Known) -> None:
+    def on_store(self, op: Op, mask: Known, value: Known, *present: Known) -> None:
         view, buffer = op.view, op.view.buffer
         old = self._contents(buffer)
         self._spend(old, value)

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from safepallas.ir.builder import Builder
 from safepallas.ir.interpreter import Rewriter
-from safepallas.ir.program import Atom, Axis, BlockDim, Op, Operand, Program, Var, const
+from safepallas.ir.program import Atom, Axis, BlockDim, Op, Operand, Program, Var, View, const
 from safepallas.ir.prune import computing, needed, placement
 
 
 def block_start(b: Builder, dim: BlockDim) -> Atom:
     return b.add(b.mul(dim.index, dim.unit), dim.offset)
+
+
+def bytes_moved(b: Builder, view: View) -> Atom:
+    count = math.prod(span.size for span in view.spans if span.size is not None and span.length is None)
+    total: Atom = const(count * view.buffer.dtype.itemsize)
+    for span in view.spans:
+        total = b.mul(total, span.length or 1)
+    return total
 
 
 def last_id(axis: Axis) -> Atom:

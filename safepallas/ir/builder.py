@@ -88,6 +88,12 @@ class Builder:
         self.definitions.update(dict.fromkeys(op.outputs, op))
         return op.outputs
 
+    def restart(self, ops: Iterable[Op]) -> None:
+        """Forgets everything but these ops."""
+        self.ops, self._known = [], ChainMap()
+        for op in ops:
+            self.append(op)
+
     def emit(self, name: str, inputs: Iterable[Atom], shape: Shape, dtype: Any, /, **params: Any) -> Atom:
         return self.append(Op(name, tuple(inputs), (Var(shape, dtype),), params, source=self.source))[0]
 

@@ -248,6 +248,11 @@ class Operand:
         return Operand(buffer, buffer.shape, block, argument, result, **options)
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether a block may hang over the array."""
+        return any(not b.aligned or (b.size and (n % b.size or not n)) for b, n in zip(self.block, self.shape))
+
+    @property
     def kept_dims(self) -> list[int]:
         """The array's dimension behind each of the buffer's."""
         return [dim for dim, block in enumerate(self.block) if not block.squeezed]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from safepallas.ir.program import WRITES, Atom, Buffer, Op, Program, Var, walk
 
-EFFECTS = frozenset({"check", "print", "signal", "wait", "prng_seed", "prng_bits", "effect"})
+EFFECTS = frozenset({"check", "guard", "assert", "require_multiple", "decides", "print", "signal", "wait", "prng_seed", "prng_bits", "effect"})
 
 
 def needed(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import os
 import sysconfig
+import textwrap
 import traceback
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property, partial
@@ -76,3 +78,15 @@ def defining_line(function: Callable[..., Any]) -> Line | None:
         function = function.func
     code = getattr(inspect.unwrap(function), "__code__", None)
     return Line(code.co_filename, code.co_firstlineno) if code else calling_line()
+
+
+def parameter_lines(function: Callable[..., Any]) -> dict[str, Line]:
+    """The line of each of a function's parameters, if its source can be read."""
+    try:
+        lines, first = inspect.getsourcelines(function)
+        definition = ast.parse(textwrap.dedent("".join(lines)))
+    except (OSError, TypeError, SyntaxError):
+        return {}
+    arguments = next((node for node in ast.walk(definition) if isinstance(node, ast.arguments)), definition)
+    file = inspect.unwrap(function).__code__.co_filename
+    return {node.arg: Line(file, first + node.lineno - 1) for node in ast.walk(arguments) if isinstance(node, ast.arg)}

@@ -11,7 +11,7 @@ TYPES["pred"] = np.dtype(bool)
 
 
 def decode(bits, dtype):
-    return bits != 0 if dtype == bool else bits.astype(f"u{dtype.itemsize}").view(dtype)
+    return bits != 0 if dtype.kind == "b" else bits.astype(f"u{dtype.itemsize}").view(dtype)
 
 
 def encode(x):

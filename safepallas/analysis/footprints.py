@@ -1,0 +1,99 @@
+"""Where in an array each program's blocks and windows fall, for the whole grid at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from safepallas.analysis.kleene import MAYBE, YES
+from safepallas.analysis.skeleton import MOST_PROGRAMS, Skeleton
+from safepallas.ir.program import Op, Operand, Program, Shape, is_const
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A box for each of some programs, in the order that they run."""
+
+    starts: np.ndarray
+    """One row a box."""
+    sizes: Shape
+    ids: np.ndarray
+    """The program's ids, one row a box."""
+    owners: np.ndarray
+    """Equal for boxes of programs that share all their parallel ids."""
+
+
+def _boxes(program: Program, skeleton: Skeleton, starts: Sequence[np.ndarray | None], sizes: Shape, path: np.ndarray) -> Boxes | None:
+    known = [start for start in starts if start is not None]
+    if len(known) < len(starts) or (path == MAYBE).any() or any(axis.size is None for axis in program.axes):
+        return None
+    grid = np.broadcast_shapes(path.shape, *(start.shape for start in known))
+    # Two steps of an axis that the boxes ignore show all that its other steps would.
+    twice = [min(2, axis.size or 0) for axis in program.axes] + [1] * (skeleton.rank - len(program.axes))
+    grid = tuple(size if size != 1 else least for size, least in zip(grid, twice))
+    chosen = np.broadcast_to(path == YES, grid)
+    ids = np.argwhere(chosen)[:, : len(program.axes)]
+    columns = [np.broadcast_to(start, grid)[chosen].astype(np.int64) for start in known]
+    owners = np.zeros(len(ids), np.int64)
+    for column, axis in zip(ids.T, program.axes):
+        owners = owners * (axis.size or 1) + column if axis.parallel else owners
+    return Boxes(np.stack(columns, 1) if columns else np.zeros((len(ids), 0), np.int64), sizes, ids, owners)
+
+
+def blocks_of(program: Program, skeleton: Skeleton, operand: Operand) -> Boxes | None:
+    """The operand's blocks, or None if data decides where they are."""
+    indices = [skeleton.read(block.index) for block in operand.block]
+    starts = [None if i is None else i.astype(np.int64) * block.unit + block.offset for i, block in zip(indices, operand.block)]
+    return _boxes(program, skeleton, starts, tuple(block.size for block in operand.block), np.full((1,) * skeleton.rank, YES))
+
+
+def windows_of(program: Program, skeleton: Skeleton, op: Op) -> Boxes | None:
+    """The windows that an access touches, or None if they are not plain boxes that program ids decide."""
+    spans = op.view.spans
+    if not is_const(op.inputs[0], True) or any(span.start.shape or span.stride != 1 or span.length for span in spans):
+        return None
+    sizes = tuple(1 if span.size is None else span.size for span in spans)
+    return _boxes(program, skeleton, [skeleton.read(span.start) for span in spans], sizes, skeleton.paths[op])
+
+
+class Cells:
+    """The array, cut at every side of every box, so that each cell is wholly in or out of each box."""
+
+    def __init__(self, shape: Shape, many: Sequence[Boxes]) -> None:
+        self.cuts = [
+            np.unique(np.clip(np.concatenate([[0, size], *(b.starts[:, dim] + end for b in many for end in (0, b.sizes[dim]))]), 0, size))
+            for dim, size in enumerate(shape)
+        ]
+        self.tractable = math.prod(map(len, self.cuts)) <= 4 * MOST_PROGRAMS
+
+    def total(self, boxes: Boxes, weights: np.ndarray | int = 1) -> np.ndarray:
+        """For each cell, the sum of the weights of the boxes that hold it."""
+        sums = np.zeros([len(cuts) for cuts in self.cuts] or [1], np.int64)
+        sides = [
+            [np.searchsorted(cuts, np.clip(boxes.starts[:, dim] + end, 0, cuts[-1])) for end in (0, boxes.sizes[dim])]
+            for dim, cuts in enumerate(self.cuts)
+        ]
+        for corner in product((0, 1), repeat=len(sides)):
+            where = tuple(side[end] for side, end in zip(sides, corner)) or np.zeros(len(boxes.owners), int)
+            np.add.at(sums, where, weights * (-1) ** sum(corner))
+        for dim in range(len(sides)):
+            sums = sums.cumsum(dim)
+        return sums[(slice(-1),) * len(sides)].reshape([len(cuts) - 1 for cuts in self.cuts])
+
+    def first(self, chosen: np.ndarray) -> list[tuple[int, int]]:
+        """The extent, along each dimension, of the first chosen cell."""
+        return [(int(cuts[i]), int(cuts[i + 1])) for cuts, i in zip(self.cuts, np.argwhere(chosen)[0])]
+
+
+def holding(boxes: Boxes, cell: Sequence[tuple[int, int]]) -> np.ndarray:
+    """The numbers of the boxes that hold a cell."""
+    corner = np.array([start for start, _ in cell], np.int64)
+    return np.flatnonzero(((boxes.starts <= corner) & (corner < boxes.starts + boxes.sizes)).all(1))
+
+
+def describe_cell(name: str, cell: Sequence[tuple[int, int]]) -> str:
+    return f"`{name}[{', '.join(f'{start}:{stop}' for start, stop in cell) or '...'}]`"

@@ -1,0 +1,28 @@
+"""Proves which leading axes of a grid are independent, for a kernel that does not say."""
+
+from __future__ import annotations
+
+from safepallas.analysis.footprints import blocks_of
+from safepallas.analysis.skeleton import Skeleton
+from safepallas.checks.initialization import starts_afresh
+from safepallas.checks.races import overlap
+from safepallas.ir.program import Program, Space, walk
+
+
+def _own_blocks(program: Program, skeleton: Skeleton) -> bool:
+    for operand in program.outputs:
+        boxes = blocks_of(program, skeleton, operand)
+        if boxes is None or overlap(program, operand, [("store", boxes)]) != ():
+            return False
+    return True
+
+
+def with_independent_axes(program: Program, skeleton: Skeleton) -> Program:
+    """The program with as many leading axes parallel as is proved to change nothing."""
+    declared = next((i for i, axis in enumerate(program.axes) if not axis.parallel), len(program.axes))
+    shared = any(o.buffer in program.mutable and (o.table or o.buffer.space is Space.GLOBAL) for o in program.operands)
+    ordered = any(op.name in ("prng_bits", "print", "effect", "wait") for op in walk(program.body))
+    for count in range(len(program.axes), declared, -1) if not (shared or ordered) else ():
+        if _own_blocks(trial := program.with_parallel(count), skeleton) and starts_afresh(trial):
+            return trial
+    return program.with_parallel(declared)

@@ -1,0 +1,160 @@
+"""The one primitive behind every kernel, and its rules for eager calls, `jit`, `vmap` and `shard_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from safepallas import _jax
+from safepallas.backends import NO_FAULT
+from safepallas.errors import SafetyError, TargetError
+from safepallas.ir.batching import batch
+from safepallas.ir.program import Program
+from safepallas.plan import plan
+from safepallas.targets import PLATFORMS, Target
+
+kernel_p = core.Primitive("safepallas")
+"""Its `target` is None to follow the platform. With a fixed accelerator, `emitted` shows the jaxpr for it."""
+kernel_p.multiple_results = True
+
+
+def _require_platform(program: Program, target: Target, platform: str) -> None:
+    if target.name in ("tpu", "gpu") and Target.of(platform).name != target.name:
+        raise TargetError(
+            f"`{program.name}` is fixed to {target.name!r}, and this call is for {platform!r}.",
+            program.source.line,
+            f'Without the device, use `.on("{target.name}-interpret")` to run it, or `.lower(..., target="{target.name}")`.',
+        )
+
+
+class Launch:
+    """A checked program, with the reshaping that goes before and after it."""
+
+    def __init__(self, program: Program, before: Callable[..., Sequence[Any]] | None = None, after: Callable[..., Any] = list):
+        plan(program, on_device=False)  # faults are raised here, where the user calls, and not while lowering
+        self.program, self.before, self.after = program, before or (lambda *arguments: arguments), after
+        self._compiled = cache(lambda target: jax.jit(partial(self._traced, target)))
+
+    def _traced(self, target: Target, *arguments: Any) -> tuple[Any, Any]:
+        outputs, record = target.run(self.program, self.before(*arguments))
+        return self.after(outputs), record
+
+    def eagerly(self, arguments: Sequence[Any], target: Target | None) -> Any:
+        platform = _jax.platform_of(arguments)
+        _require_platform(self.program, target := target or Target.of(platform), platform)
+        with jax.disable_jit(False):
+            outputs, record = self._compiled(target)(*arguments)
+        if record is not None and (record := np.asarray(record))[0] != NO_FAULT:
+            raise target.plan(self.program).error(record)
+        return outputs
+
+    def __call__(self, arguments: Sequence[Any], target: Target | None) -> Any:
+        if _jax.is_eager():
+            return self.eagerly(arguments, target)
+        return self.after(_bind(self.program, target, self.before(*arguments)))
+
+
+def _types(arguments: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in arguments)
+
+
+def _bind(program: Program, target: Target | None, arguments: Sequence[Any]) -> list[Any]:
+    emitted = None
+    if target and target.name != "cpu":
+        target = Target(target.name, target.tpu_chip, target.interpreter) if target.name.startswith("tpu") else target
+        emitted = _emit(program, target, _types(arguments))
+    return kernel_p.bind(*arguments, program=program, target=target, emitted=emitted)
+
+
+@lru_cache(maxsize=256)
+def _emit(program: Program, target: Target, types: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
+    """The jaxpr that computes the outputs, and then the fault record if there is one."""
+    with _jax.detached():
+        return jax.make_jaxpr(lambda *arguments: target.run(program, arguments))(*types)
+
+
+@kernel_p.def_effectful_abstract_eval
+def _output_types(*inputs: Any, program: Program, target: Target | None, emitted: Any) -> tuple[list[Any], Any]:
+    outputs = [_jax.array_type_like(inputs, operand.shape, operand.buffer.dtype) for operand in program.outputs]
+    return outputs, emitted.effects if emitted else core.no_effects
+
+
+_launch_of = lru_cache(maxsize=256)(Launch)
+
+
+@kernel_p.def_impl
+def _run_eagerly(*arguments: Any, program: Program, target: Target | None, emitted: Any) -> list[Any]:
+    return _launch_of(program).eagerly(arguments, target)
+
+
+def _lower(platform: str, ctx: Any, *values: Any, program: Program, target: Target | None, emitted: Any) -> Any:
+    chosen = target or Target.of(platform)
+    _require_platform(program, chosen, platform)
+    chosen = Target(chosen.name, chosen.tpu_chip) if chosen.name == "tpu" else chosen
+    can_report = _jax.can_call_host(ctx, platform)
+
+    def raise_fault(record: Any) -> None:
+        error = chosen.plan(program).error(record)
+        raise error
+
+    def run(*arguments: Any) -> list[Any]:
+        results = core.jaxpr_as_fun(emitted or _emit(program, chosen, _types(arguments)))(*arguments)
+        outputs, record = results[: len(program.outputs)], results[len(program.outputs) :]
+        if not record or not can_report:
+            return outputs
+        return lax.cond(record[0][0] == NO_FAULT, lambda: outputs, lambda: jax.pure_callback(raise_fault, list(_types(outputs)), *record))
+
+    with _jax.detached():
+        results = mlir.lower_fun(run)(inner := _jax.without_mesh(ctx), *values)
+    if inner.tokens_out is not None:  # the TPU interpreter's callbacks are ordered
+        ctx.set_tokens_out(inner.tokens_out)
+    return results
+
+
+for _platform in PLATFORMS.values():
+    mlir.register_lowering(kernel_p, partial(_lower, _platform), platform=_platform)
+mlir.register_lowering(kernel_p, partial(_lower, "cpu"))
+
+_batched = lru_cache(maxsize=256)(batch)
+
+
+def _map(arguments: Sequence[Any], dims: Sequence[int | None], *, program: Program, target: Target | None, emitted: Any) -> Any:
+    [size] = {x.shape[dim] for x, dim in zip(arguments, dims) if dim is not None}
+    starts = {operand.argument for operand in program.outputs}
+    mapped = tuple(dim is not None or number in starts for number, dim in enumerate(dims))
+    moved = [batching.bdim_at_front(x, dim, size) if is_mapped else x for x, dim, is_mapped in zip(arguments, dims, mapped)]
+    if any(axis.size_argument is not None and mapped[axis.size_argument] for axis in program.axes):
+        # Each element has a grid of its own.
+        one = lambda i: _bind(program, target, [x[i] if is_mapped else x for x, is_mapped in zip(moved, mapped)])
+        outputs = lax.map(one, jnp.arange(size))
+    else:
+        plan(program := _batched(program, size, mapped), on_device=False)
+        outputs = _bind(program, target, moved)
+    return outputs, [0] * len(outputs)
+
+
+batching.primitive_batchers[kernel_p] = _map
+
+
+def _differentiate(primals: Any, tangents: Any, *, program: Program, **params: Any) -> None:
+    raise SafetyError(
+        f"`{program.name}` is a kernel, and has no derivative of its own.",
+        program.source.line,
+        "Wrap the call in `jax.custom_vjp`, and give it a backward kernel with `.defvjp(forward, backward)`.",
+    )
+
+
+ad.primitive_jvps[kernel_p] = _differentiate
+
+
+def lower(call: Callable[..., Any], arguments: Sequence[Any], target: Target) -> jax.stages.Lowered:
+    """Lowers a function of kernels for a target, with no device."""
+    return jax.jit(call).trace(*arguments).lower(lowering_platforms=(PLATFORMS.get(target.name, "cpu"),))

@@ -1,0 +1,145 @@
+"""`safe_kernel`: a kernel from an annotated function."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack, overload
+
+import jax
+import numpy as np
+
+from safepallas import dispatch
+from safepallas.errors import RefTypeError, SafetyError, listing, user_facing
+from safepallas.ir.program import Program
+from safepallas.ir.source import calling_line
+from safepallas.targets import Target
+from safepallas.typed.binding import Binding, bind, number_dtype
+from safepallas.typed.building import Building
+from safepallas.typed.options import Options, read_options
+from safepallas.typed.signature import Parameter, Signature
+from safepallas.typed.widths import mark_widths
+
+
+class KernelOptions(TypedDict, total=False):
+    """What `safe_kernel` and `Kernel.replace` take. `docs/api.md` describes each."""
+
+    block: Mapping[str, int | None] | None
+    sequential: Iterable[str]
+    init: Mapping[str, Any]
+    window: Mapping[str, Mapping[str, Callable[..., Any]]]
+    steps: Mapping[str, Callable[..., Any]]
+    dtype: Mapping[str, Any]
+    unchecked: Iterable[str]
+
+
+def _as_array(ref: Parameter, x: Any) -> Any:
+    if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
+        if isinstance(x, jax.core.Tracer) and x.aval.weak_type and not x.shape:  # a Python number that `jit` traced
+            return x.astype(number_dtype(ref, np.zeros((), x.dtype).item()))
+        return x
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSUMm":
+        return np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype))
+    if isinstance(x, int | float | complex):
+        try:
+            return np.array(x, number_dtype(ref, x))
+        except OverflowError as error:
+            raise RefTypeError(f"`{ref.name}` cannot hold its argument: {error}.", calling_line(), "Annotate a wider dtype.") from None
+    remedy = f"Annotate it as optional: `{ref.name}: ... | None`." if x is None else "Pass a JAX or NumPy array."
+    raise RefTypeError(f"`{ref.name}` is given {'None' if x is None else f'a {type(x).__name__}'}.", calling_line(), remedy)
+
+
+class Kernel:
+    """Call it with its inputs and static parameters. It returns its one output, or a tuple of several."""
+
+    def __init__(self, function: Callable[..., None], options: KernelOptions, signature: Signature | None = None) -> None:
+        if unknown := options.keys() - KernelOptions.__annotations__.keys():
+            raise SafetyError(f"there is no option {listing(sorted(unknown))}.", calling_line(), f"The options are {listing(KernelOptions.__annotations__)}.")
+        functools.update_wrapper(self, function, updated=())
+        del self.__wrapped__  # type: ignore[attr-defined]
+        self.function, self.signature = function, signature or Signature(function)
+        self.__signature__ = self.signature.public
+        self.given, self.options = options, read_options(self.signature, options, calling_line())
+        self.target: Target | None = None
+        self._launch = functools.lru_cache(maxsize=256)(self._prepare)
+
+    def __repr__(self) -> str:
+        return f"<safe_kernel {self.signature.name}{self.signature.public}>"
+
+    def _building(self, binding: Binding, options: Options) -> tuple[Building, Program]:
+        building = Building(self.function, self.signature, options, binding)
+        program, grid = building.build(), building.grid
+
+        def retrace() -> Program | None:
+            wider = {axis: 3 * size if size and grid.is_ragged(axis) else size for axis, size in grid.block.items()}
+            try:
+                return Building(self.function, self.signature, replace(options, block=wider), binding).build()
+            except Exception:  # the body holds the width as a literal, in a reshape or an assert
+                return None
+
+        return building, mark_widths(program, retrace)
+
+    def _prepare(self, types: tuple[tuple[str, Any, Any], ...], statics: tuple[tuple[str, type, Any], ...], x64: bool) -> dispatch.Launch:
+        inputs = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in types}
+        binding = bind(self.signature, inputs, {name: value for name, _, value in statics}, self.options.dtype)
+        building, program = self._building(binding, self.options)
+        return dispatch.Launch(program, building.before, building.after)
+
+    def prepared(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dispatch.Launch, list[Any]]:
+        """The checked launch for a call, and the call's arrays."""
+        signature = self.signature
+        try:
+            call = signature.public.bind(*args, **kwargs)
+        except TypeError as error:
+            raise SafetyError(f"this call does not fit `{signature.name}`: {error}.", calling_line(), f"It takes {listing(signature.public.parameters)}; outputs are returned.") from None
+        call.apply_defaults()
+        values = call.arguments
+        arrays = {ref.name: _as_array(ref, values[ref.name]) for ref in signature.inputs if values[ref.name] is not None or not ref.optional}
+        statics = tuple((name, type(values[name]), values[name]) for name in signature.statics)
+        for name, _, value in statics:
+            if isinstance(value, jax.Array) or type(value).__hash__ is None:
+                remedy = "Pass a hashable Python value (under `jit`, list it in `static_argnames`), or make it an `SmemIn`."
+                raise RefTypeError(f"static parameter `{name}` is given a {type(value).__name__}.", calling_line(), remedy)
+        types = tuple((name, x.shape, x.dtype) for name, x in arrays.items())
+        return self._launch(types, statics, jax.config.jax_enable_x64), list(arrays.values())
+
+    @user_facing
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        launch, arrays = self.prepared(args, kwargs)
+        return launch(arrays, self.target)
+
+    @user_facing
+    def on(self, target: str, *, chip: str | None = None) -> Kernel:
+        """The kernel fixed to "cpu", "tpu", "gpu", "tpu-interpret" or "gpu-interpret". `chip` is a TPU's device kind."""
+        fixed = copy.copy(self)
+        fixed.target = Target(target, chip)
+        return fixed
+
+    @user_facing
+    def replace(self, **options: Unpack[KernelOptions]) -> Kernel:
+        """The kernel with some options changed. `block` changes the axes that it names, and keeps the others."""
+        if isinstance(block := options.get("block"), Mapping):
+            options["block"] = {**(self.options.block or {}), **{self.signature.spelled(a): n for a, n in block.items()}}
+        changed = Kernel(self.function, {**self.given, **options}, self.signature)
+        changed.target = self.target
+        return changed
+
+    @user_facing
+    def lower(self, *args: Any, target: str | None = None, chip: str | None = None, **kwargs: Any) -> jax.stages.Lowered:
+        """Checks and lowers a call, with no device. The arguments may be `jax.ShapeDtypeStruct`s."""
+        own = self.target or Target.of(jax.default_backend())
+        chosen = Target(target or own.name, chip or own.chip)
+        launch, arrays = self.prepared(args, kwargs)
+        return dispatch.lower(lambda *arrays: launch(arrays, chosen), arrays, chosen)
+
+
+@overload
+def safe_kernel(function: Callable[..., None], /, **options: Unpack[KernelOptions]) -> Kernel: ...
+@overload
+def safe_kernel(**options: Unpack[KernelOptions]) -> Callable[[Callable[..., None]], Kernel]: ...
+@user_facing
+def safe_kernel(function: Callable[..., None] | None = None, /, **options: Unpack[KernelOptions]) -> Any:
+    """Makes a kernel from a function whose parameters are annotated refs. Use it as a decorator, with or without options."""
+    return Kernel(function, options) if function else user_facing(functools.partial(Kernel, options=options))

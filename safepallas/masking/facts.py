@@ -1,0 +1,83 @@
+"""What masking knows about the lanes of a value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from safepallas.analysis.predicates import Predicate, both
+from safepallas.ir.program import Atom, View
+
+Dims = frozenset[int]
+Extents = Mapping[Dims, Predicate]
+"""A lane is real where all the predicates hold. Each is keyed by the dimensions that it shortens.
+
+The key matters to a reduction. Along a shortened dimension it skips lanes and its result is real; along another, the
+result is shortened in turn. The empty key is for a value that is absent as a whole, such as a row past the edge.
+"""
+NO_DIMS: Dims = frozenset()
+
+
+def extents(pairs: Iterable[tuple[Iterable[int], Predicate]]) -> Extents:
+    merged: dict[Dims, Predicate] = {}
+    for along, p in pairs:
+        merged[frozenset(along)] = both(merged.get(frozenset(along), True), p)
+    return {along: p for along, p in merged.items() if p is not True}
+
+
+def meet(*many: Extents) -> Extents:
+    return extents(pair for one in many for pair in one.items())
+
+
+def real(of: Extents) -> Predicate:
+    return both(*of.values())
+
+
+@dataclass(frozen=True)
+class Update:
+    """Says that a value is elementwise in an earlier load from `view`."""
+
+    view: View
+    others: Extents = field(default_factory=dict)
+    """Where the other operands are real."""
+    touches: Dims = NO_DIMS
+    """The dimensions along which they vary."""
+
+
+@dataclass(frozen=True)
+class Count:
+    """Says that a value is a sum over `width` lanes, of which `lanes` were real."""
+
+    lanes: Atom
+    width: int
+    over_fill: bool
+    stepwise: bool
+    """Whether the count changes from one sequential step to the next."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    extents: Extents = field(default_factory=dict)
+    data: Predicate = False
+    """The lanes that hold the caller's data, rather than a constant, position, fill or accumulator."""
+    data_dims: Dims = NO_DIMS
+    """The dimensions along which that data is not a mere broadcast."""
+    origins: frozenset[str] = frozenset()
+    """The refs that the data came from."""
+    filled: Dims = NO_DIMS
+    scanned: Dims = NO_DIMS
+    """Dimensions whose last lane holds a running total, absent or not."""
+    updates: Mapping[Atom, Update] = field(default_factory=dict)
+    count: Count | None = None
+    widths: frozenset[int] = frozenset()
+    """The widths of the shortened sums that went into it."""
+    averaged: bool = False
+    """Whether it holds a mean over a number of lanes that changes between steps."""
+    from_mask: bool = False
+    """Whether it is a condition made from a `ref.mask`."""
+    uniform: bool = True
+    """Whether no memory went into it."""
+
+
+def renumber(dims: Iterable[int], to: Callable[[int], Iterable[int]]) -> Dims:
+    return frozenset(new for dim in dims for new in to(dim))

@@ -1,0 +1,1 @@
+"""Turns the jaxpr of a kernel's body into the ops of a Program."""

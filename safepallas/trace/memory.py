@@ -1,0 +1,265 @@
+"""Imports accesses to refs, giving each one form: a single view of a buffer, with a mask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.experimental import pallas as pl
+
+from safepallas import _jax
+from safepallas.errors import RefTypeError
+from safepallas.ir.blocks import bytes_moved
+from safepallas.ir.builder import Builder
+from safepallas.ir.program import INT, TRUE, Atom, Buffer, Const, Space, Span, View, const, is_const
+from safepallas.trace.values import rule
+
+if TYPE_CHECKING:
+    from safepallas.trace.importer import Importer
+
+
+class Unsupported(Exception):
+    """The body uses a part of Pallas that a Program cannot hold, such as a copy to another device."""
+
+
+def buffer_for(name: str, aval: Any, source: Any) -> Buffer:
+    """The buffer behind a raw ref of this type."""
+    if kind := _jax.semaphore_type(aval.dtype):
+        return Buffer(name, tuple(aval.shape), INT, Space.SEMAPHORE, source, kind)
+    spaces = {"smem": Space.SCALAR, "any": Space.GLOBAL, "hbm": Space.GLOBAL, "gmem": Space.GLOBAL}
+    return Buffer(name, tuple(aval.shape), aval.dtype, spaces.get(str(aval.memory_space), Space.BLOCK), source)
+
+
+def as_index(b: Builder, index: Atom | int) -> Atom:
+    """An integer as int32. A huge one saturates, so that it does not wrap round to a valid index."""
+    index = index if isinstance(index, Atom) else const(index, np.int64)
+    if index.dtype.itemsize > 4:
+        index = b.clamp(index, -(2**31) * (index.dtype.kind == "i"), 2**31 - 1)
+    return b.convert(index, INT)
+
+
+def _position(b: Builder, index: Atom | int, size: int) -> Atom:
+    """A static negative index counts from the end."""
+    index = as_index(b, index)
+    return b.add(index, size) if isinstance(index, Const) and -size <= index.value < 0 else index
+
+
+def _narrow(b: Builder, outer: Span, whole: bool, index: Any) -> Span:
+    assert outer.size is not None
+    low, high = outer.low, outer.high
+    if not whole:
+        end = b.add(outer.start, b.add(b.mul(b.sub(outer.length or outer.size, 1), outer.stride), 1))
+        low = outer.start if low is None else b.apply("max", low, outer.start)
+        high = end if high is None else b.apply("min", high, end)
+    start = _position(b, index.start if isinstance(index, pl.Slice) else index, outer.size)
+    start = b.add(outer.start, b.mul(start, outer.stride))
+    if not isinstance(index, pl.Slice):
+        return Span(start, None, 1, low, high)
+    size: Any = int(index.size.value) if isinstance(index.size, Const) else index.size
+    if isinstance(size, Atom):
+        return Span(start, outer.size, outer.stride * index.stride, low, high, b.convert(size, INT))
+    return Span(start, int(size), outer.stride * index.stride, low, high)
+
+
+def _index(b: Builder, view: View, indices: Sequence[Any]) -> tuple[View, int]:
+    """Indexes a view again. Also returns how many windows NumPy would put before the index arrays."""
+    spans, windows = list(view.spans), [dim for dim, span in enumerate(view.spans) if span.size is not None]
+    if view.gather_shape:
+        raise RefTypeError(
+            f"a view of `{view.buffer.name}` that was made with an index array cannot be indexed again.",
+            b.source.line,
+            "Give all the indices at once, or load the view and index the value.",
+        )
+    for dim, index in zip(windows, indices):
+        spans[dim] = _narrow(b, spans[dim], view.spans_all(dim) and spans[dim].low is None, index)
+    shape = np.broadcast_shapes(*(span.start.shape for span in spans))
+    spans = [span._replace(start=b.broadcast(span.start, shape)) if span.start.shape else span for span in spans]
+    arrays = [i for i, index in enumerate(indices) if not isinstance(index, pl.Slice)]
+    adjacent = shape and arrays[-1] - arrays[0] == len(arrays) - 1
+    return View(view.buffer, tuple(spans)), arrays[0] if adjacent else 0
+
+
+def _reinterpret(im: Importer, x: Atom, transform: Any) -> tuple[Atom, Callable[[Atom], Atom]]:
+    """Applies a ref's reshape, transpose or bitcast to its contents. Also returns the way back."""
+    b = im.b
+    if hasattr(transform, "permutation"):
+        return b.transpose(x, transform.permutation), lambda y: b.transpose(y, map(int, np.argsort(transform.permutation)))
+    if hasattr(transform, "dtype"):
+        return im.call(_jax.bitcast_to(transform.dtype), x), lambda y: im.call(_jax.bitcast_to(x.dtype), y)
+    if hasattr(transform, "shape"):
+        return b.reshape(x, transform.shape), lambda y: b.reshape(y, x.shape)
+    raise Unsupported(type(transform).__name__)
+
+
+def refuse_transform(name: str, line: Any) -> RefTypeError:
+    return RefTypeError(
+        f"`{name}` is in global memory, where a ref can only be indexed: not transposed, reshaped or bitcast.",
+        line,
+        f"Load a window and transform the value, as in `{name}[rows, columns].T`, or transform the array before the call.",
+    )
+
+
+class Place:
+    """A buffer under a chain of index layers and transforms. A transformed ref is staged in a register."""
+
+    def __init__(self, im: Importer, buffer: Buffer, layers: Sequence[Any]) -> None:
+        self.b, self.view, self.before = im.b, View.of(buffer), 0
+        self.staged: list[tuple[View, View, Callable[[Atom], Atom]]] = []
+        for layer in layers:
+            indices = layer if isinstance(layer, tuple) else getattr(layer, "indices", None)
+            if indices is not None:
+                if any(isinstance(index, Buffer) for index in jax.tree.leaves(indices)):
+                    raise Unsupported("a ref used as an index")
+                self.view, self.before = _index(im.b, self.view, indices)
+            elif buffer.space is Space.GLOBAL:
+                raise refuse_transform(buffer.name, im.b.source.line)
+            else:
+                value, undo = _reinterpret(im, self.load(), layer)
+                register = im.b.alloc(Buffer(buffer.name, value.shape, value.dtype, Space.REGISTER, buffer.source))
+                im.b.store(register, value)
+                self.staged.append((self.view, register, undo))
+                self.view = register
+        count, dims = len(self.view.gather_shape), list(range(len(self.view.shape)))
+        self.order = dims[count : count + self.before] + dims[:count] + dims[count + self.before :]
+        """The dimension of the view behind each one that the user sees."""
+
+    def _inward(self, x: Atom) -> Atom:
+        seen = self.b.broadcast(x, tuple(self.view.shape[dim] for dim in self.order))
+        return self.b.transpose(seen, map(int, np.argsort(self.order)))
+
+    def load(self, mask: Atom = TRUE) -> Atom:
+        if is_const(mask, True) and not self.view.gather_shape:
+            return self.b.load(self.view)
+        return self.b.transpose(self.b.load(self.view, self._inward(mask)), self.order)
+
+    def store(self, value: Atom, mask: Atom = TRUE, **params: Any) -> None:
+        self.b.store(self.view, self._inward(value), self._inward(mask), **params)
+        for original, register, undo in reversed(self.staged):
+            self.b.store(original, undo(self.b.load(register)))
+
+
+def _access(
+    im: Importer, eqn: Any, kind: str, buffer: Buffer, layers: Any, value: Any = None, mask: Any = None, other: Any = None
+) -> list[Atom]:
+    place, mask = Place(im, buffer, layers), TRUE if mask is None else mask
+    if any(span.length for span in place.view.spans):
+        raise RefTypeError(
+            f"a window of `{buffer.name}` that is loaded or stored needs a static size.",
+            im.b.source.line,
+            "Use the largest size, and pass mask= to say which lanes count.",
+        )
+    old = place.load(mask) if kind == "load" or (kind == "swap" and im.is_used(eqn.outvars[0])) else value
+    if other is not None:
+        old = im.b.apply("fill", old, im.b.convert(other, old.dtype))
+    if kind in ("store", "swap"):
+        place.store(value, mask)
+    elif kind != "load":
+        place.store(value, mask, name="atomic", kind=kind)
+    return [old][: len(eqn.outvars)]
+
+
+@rule("safepallas_access")
+def _own_access(im: Importer, eqn: Any, *leaves: Any) -> list[Atom]:
+    raw, *operands = jax.tree.unflatten(eqn.params["tree"], leaves)
+    return _access(im, eqn, eqn.params["kind"], raw or eqn.params["buffer"], *operands)
+
+
+@rule("get")
+def _get(im: Importer, eqn: Any, buffer: Buffer, *leaves: Any) -> list[Atom]:
+    return _access(im, eqn, "load", buffer, jax.tree.unflatten(eqn.params["tree"], leaves))
+
+
+@rule("swap", "addupdate")
+def _swap(im: Importer, eqn: Any, buffer: Buffer, value: Atom, *leaves: Any) -> list[Atom]:
+    kind = "swap" if eqn.primitive.name == "swap" else "sum"
+    return _access(im, eqn, kind, buffer, jax.tree.unflatten(eqn.params["tree"], leaves), value)
+
+
+@rule("masked_load")
+def _masked_load(im: Importer, eqn: Any, *leaves: Any) -> list[Atom]:
+    buffer, layers, mask, other = jax.tree.unflatten(eqn.params["args_tree"], leaves)
+    return _access(im, eqn, "load", buffer, layers, None, mask, other)
+
+
+@rule("masked_swap")
+def _masked_swap(im: Importer, eqn: Any, *leaves: Any) -> list[Atom]:
+    buffer, layers, value, mask = jax.tree.unflatten(eqn.params["args_tree"], leaves)
+    return _access(im, eqn, "swap", buffer, layers, value, mask, None if mask is None else value)
+
+
+@rule("run_scoped")
+def _run_scoped(im: Importer, eqn: Any, *inputs: Any) -> list[Any]:
+    jaxpr = eqn.params["jaxpr"]
+    if eqn.params.get("collective_axes"):
+        raise Unsupported("memory shared between cores")
+    fresh = [*jaxpr.constvars, *jaxpr.invars][len(inputs) :]
+    names = _jax.argument_names(jaxpr)[-len(fresh) :] or ["a scoped ref"] * len(fresh)
+    buffers = [im.b.alloc(buffer_for(name, var.aval, im.b.source)).buffer for name, var in zip(names, fresh)]
+    return im.inline(jaxpr, [*inputs, *buffers])
+
+
+@rule("ref", "empty_ref")
+def _new_ref(im: Importer, eqn: Any, *value: Atom) -> Buffer:
+    view = im.b.alloc(buffer_for("a new ref", eqn.outvars[0].aval, im.b.source))
+    if value:
+        im.b.store(view, *value)
+    return view.buffer
+
+
+@rule("freeze")
+def _freeze(im: Importer, eqn: Any, buffer: Buffer) -> Atom:
+    return im.b.load(View.of(buffer))
+
+
+def _plain_view(im: Importer, buffer: Any, layers: Any = ()) -> View:
+    if not isinstance(buffer, Buffer):
+        buffer, layers = buffer.ref, buffer.transforms
+    if not isinstance(buffer, Buffer) or (place := Place(im, buffer, layers)).staged:
+        raise Unsupported("a copy of a reshaped, bitcast or selected ref")
+    return place.view
+
+
+def _copy_views(im: Importer, eqn: Any, leaves: Sequence[Any]) -> tuple[View, View, View, Atom]:
+    """The source, destination and semaphore of a local copy, and which of its lanes it moves."""
+    source, destination, semaphore, sender, device = eqn.params["tree"].unflatten(leaves)
+    if sender is not None or device is not None or semaphore is None or eqn.params.get("add"):
+        raise Unsupported("a remote copy")
+    b, views = im.b, [_plain_view(im, ref) for ref in (source, destination)]
+    shape = tuple(map(min, *(view.shape for view in views))) if views[0].shape else ()
+    mask: Atom = TRUE
+    for number, view in enumerate(views):
+        spans = [span if dim is None else span._replace(size=shape[dim]) for span, dim in zip(view.spans, view.lane_dims)]
+        views[number] = View(view.buffer, tuple(spans))
+        lengths = [(dim, span.length) for span, dim in zip(spans, view.lane_dims) if span.length and dim is not None]
+        mask = b.all_of(mask, *(b.less(b.iota(shape, dim), length) for dim, length in lengths))
+    return views[0], views[1], _plain_view(im, semaphore), mask
+
+
+@rule("dma_start")
+def _start_copy(im: Importer, eqn: Any, *leaves: Any) -> None:
+    source, destination, semaphore, mask = _copy_views(im, eqn, leaves)
+    value = im.b.load(source, mask, copy=True)
+    im.b.effect("store", [im.b.broadcast(mask, value.shape), value], [destination, semaphore])
+
+
+@rule("dma_wait")
+def _wait_for_copy(im: Importer, eqn: Any, *leaves: Any) -> None:
+    source, destination, semaphore, _ = _copy_views(im, eqn, leaves)
+    im.b.effect("wait", [bytes_moved(im.b, destination)], [semaphore, source, destination])
+
+
+@rule("semaphore_signal", "semaphore_wait")
+def _semaphore(im: Importer, eqn: Any, *leaves: Any) -> None:
+    buffer, layers, amount, *remote = jax.tree.unflatten(eqn.params["args_tree"], leaves)
+    remote = [part for part in remote if part is not None and part != TRUE]  # before 0.12 a wait's `decrement` is here
+    if remote or not eqn.params.get("decrement", True):
+        raise Unsupported("a semaphore of another core")
+    im.b.effect(eqn.primitive.name.removeprefix("semaphore_"), [amount], [_plain_view(im, buffer, layers)])
+
+
+@rule("semaphore_read")
+def _read_semaphore(im: Importer, eqn: Any, *leaves: Any) -> Atom:
+    view = _plain_view(im, *jax.tree.unflatten(eqn.params["args_tree"], leaves))
+    return im.b.convert(im.b.load(view, count=True), eqn.outvars[0].aval.dtype)

@@ -1,0 +1,203 @@
+"""Builds the Program of a typed kernel for one binding of its arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from safepallas import _jax
+from safepallas.analysis.lanes import Lanes
+from safepallas.analysis.linear import Linear
+from safepallas.body import Standing, standing_in
+from safepallas.errors import RefTypeError, SafetyError, TargetError
+from safepallas.ir.blocks import at_end, at_visit_end, sequential
+from safepallas.ir.program import FALSE, INT, Atom, Axis, BlockDim, Buffer, Operand, Program, Space, Var, View, walk
+from safepallas.ir.prune import keep, needed
+from safepallas.ir.source import Source, defining_line
+from safepallas.refs import Edge, Scratch, SmemIn
+from safepallas.trace.access import storable
+from safepallas.trace.failures import translated
+from safepallas.trace.importer import Importer
+from safepallas.trace.memory import Unsupported
+from safepallas.typed.binding import Binding
+from safepallas.typed.options import Options
+from safepallas.typed.placement import Placer, Position, is_blocked, make_grid
+from safepallas.typed.signature import Parameter, Signature
+
+
+def _edge(position: Position) -> Edge:
+    if position.kind == "window":
+        return -position.starts[0], position.length - position.starts[0]
+    if position.kind == "list":
+        return 0, sum(flag.astype(np.int32) for flag in position.starts)
+    if position.length == position.size or (position.length and position.length % position.size == 0):
+        return None
+    return 0, position.length - (position.starts[0] * position.size if position.length > position.size else 0)
+
+
+class Building:
+    def __init__(self, function: Callable[..., None], signature: Signature, options: Options, binding: Binding) -> None:
+        self.function, self.signature, self.options, self.binding = function, signature, options, binding
+        self.grid = make_grid(signature, options, binding)
+        self.refs = [ref for ref in signature.refs.values() if ref.name in binding.dims]
+        self.axes = [
+            # An empty sequential axis keeps one step, in which outputs take their `init`.
+            Axis(name, max(size, name in self.grid.sequential), Var((), INT), name not in self.grid.sequential)
+            for name, size in zip(self.grid.axes, self.grid.shape)
+        ]
+        self.im = Importer(self.axes, Source(options.line))
+        self.b = self.im.b
+        self.buffers = {ref.name: self._buffer(ref, binding.shape(ref.name)) for ref in self.refs if ref.kind is SmemIn}
+        self.b.constant_buffers = set(self.buffers.values())
+        self.prefilled = [ref for ref in self.refs if ref.kind.returned and ref.name in options.init and self._is_sparse(ref)]
+        """The outputs that take their `init` before the call, since programs may not visit all of them."""
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """The shape of each array as the program sees it."""
+
+    def _is_sparse(self, ref: Parameter) -> bool:
+        skips = any(self.options.steps.get(axis, reversed) is not reversed for axis in ref.axes)
+        return skips or not is_blocked(ref) or ref.name in self.options.window
+
+    def _buffer(self, ref: Parameter, shape: Iterable[int]) -> Buffer:
+        return Buffer(ref.name, tuple(shape), self.binding.dtypes[ref.name], ref.kind.space, Source(ref.line))
+
+    def initial(self, ref: Parameter, shape: Sequence[int]) -> jax.Array:
+        value = self.options.init[ref.name]
+        try:
+            return jnp.broadcast_to(storable(ref.name, value, self.binding.dtypes[ref.name]), shape)
+        except (SafetyError, ValueError):
+            detail = f"`{ref.name}` holds {self.binding.dtypes[ref.name]}. Give a number that it can hold."
+            raise RefTypeError(f"the `init` of `{ref.name}` is {value!r}.", self.options.line, detail) from None
+
+    def _traced(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        """Traces a function of pytrees of the body's values, and imports it."""
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+        jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*types)
+        return jax.tree.unflatten(jax.tree.structure(result), self.im.inline(jaxpr, jax.tree.leaves(inputs)))
+
+    # Operands
+
+    def _block(self, position: Position, start: Atom) -> BlockDim:
+        if position.kind != "window":
+            size = position.size if position.kind == "block" else 1
+            return BlockDim(size, start, size or 1, squeezed=position.kind == "element", axis=position.axis)
+        lanes, size = Lanes(self.b, self.axes), position.size
+        form = lanes.linear(start)
+        if lanes.scalars.divisor(start) % size == 0 and any(factor % size for factor in form.terms.values()):
+            return BlockDim(size, self.b.apply("div", start, size), size, axis=position.axis)
+        unit, offset = math.gcd(*form.terms.values()) or size, form.constant
+        unit, offset = (size, 0) if unit % size == 0 and offset % size == 0 else (unit, offset)
+        index = Linear({term: factor // unit for term, factor in form.terms.items()}, (form.constant - offset) // unit)
+        return BlockDim(size, lanes.integer(index), unit, offset, axis=position.axis)
+
+    def _operands(self, ref: Parameter, positions: list[Position]) -> list[Operand]:
+        """One operand, or for a ref gathered by lists one for each combination of their entries."""
+        kept = [position for position in positions if position.kind != "element"]
+        buffer = self.buffers.setdefault(ref.name, self._buffer(ref, (position.size for position in kept)))
+        if ref.kind is Scratch:
+            return []
+        given = [*(own for own in self.refs if own.kind.passed), *self.prefilled]
+        returned = [own for own in self.refs if own.kind.returned]
+        shape = self.shapes[ref.name] = tuple(position.length for position in positions)
+        windows = list(self.options.window.get(ref.name, {}).values())
+        source = Source(defining_line(windows[0])) if windows else buffer.source
+        argument, result = (refs.index(ref) if ref in refs else None for refs in (given, returned))
+        whole = Operand(buffer, shape, (), argument, result, ref.kind is SmemIn, ref in self.prefilled, source=source)
+        if any(position.kind == "list" for position in positions):
+            whole = replace(whole, buffer=self._buffer(ref, (1 if p.kind == "list" else p.size for p in kept)))
+            self.buffers[ref.name] = replace(buffer, space=Space.REGISTER)
+        return [
+            replace(whole, buffer=replace(whole.buffer) if whole.buffer is not buffer else buffer, block=tuple(map(self._block, positions, starts)))
+            for starts in product(*(position.starts for position in positions))
+        ]
+
+    def _is_present(self, start: Atom) -> Atom:
+        """Whether every table entry behind an index of a list exists."""
+        ops = needed(self.b.ops, lambda op: False, [start])
+        return self.b.all_of(*(op.inputs[0] for op in walk(self.b.ops) if op in ops and op.name == "load" and not op.inputs[0].shape))
+
+    def _gather(self, buffer: Buffer, positions: list[Position], parts: list[Operand]) -> None:
+        kept = [position for position in positions if position.kind != "element"]
+        flags = product(*(position.starts for position in kept if position.kind == "list"))
+        values = [self.b.load(View.of(part.buffer), self.b.all_of(*present)) for part, present in zip(parts, flags)]
+        for dim, position in reversed(list(enumerate(kept))):
+            if position.kind == "list":
+                values = [self.b.concatenate(values[i : i + position.size], dim) for i in range(0, len(values), position.size)]
+        self.b.store(self.b.alloc(buffer), *values)
+
+    # The body
+
+    def _fill(self, ref: Parameter) -> None:
+        buffer = self.buffers[ref.name]
+        value = self._traced(partial(self.initial, ref, buffer.shape))
+        self.b.source = Source(self.options.line)
+        self.b.store(View.of(buffer), value)
+
+    def _call_body(self, steps: dict[str, Any], positions: dict[str, list[Position]]) -> None:
+        edges = {name: [_edge(p) for p in own if p.kind != "element"] for name, own in positions.items()}
+        refs = [ref.kind(self.buffers[name], edges[name]) if name in edges else None for name, ref in self.signature.refs.items()]
+        with standing_in(Standing(self.grid, steps, self.signature.spelled)):
+            if self.function(*refs, **self.binding.statics) is not None:
+                raise RefTypeError(f"`{self.signature.name}` returns a value.", self.signature.line, "Store it to an `Out` ref instead.")
+
+    def _build(self) -> Program:
+        placer = Placer(self.signature, self.options, self.binding, self.grid, dict(self.buffers))
+        steps, running, positions = self._traced(placer.place, [axis.id for axis in self.axes])
+        used = needed(self.b.ops, lambda op: False, jax.tree.leaves((steps, running, positions)))
+        self.b.restart(keep(self.b.ops, used))
+        parts = {ref.name: self._operands(ref, positions[ref.name]) for ref in self.refs}
+        scratch = tuple(self.buffers[ref.name] for ref in self.refs if ref.kind is Scratch)
+        operands = tuple(operand for own in parts.values() for operand in own)
+        program = Program(self.signature.name, tuple(self.axes), operands, scratch, tuple(self.b.ops), Source(self.options.line))
+        for ref in self.refs:
+            if ref.name in self.options.init and ref not in self.prefilled:
+                first = at_visit_end(self.b, program, *parts[ref.name], -1) if parts[ref.name] else at_end(self.b, sequential(program), -1)
+                self.b.when(first, partial(self._fill, ref))
+        lists = {name: own for name, own in positions.items() if any(position.kind == "list" for position in own)}
+        for position in (position for own in lists.values() for position in own if position.kind == "list"):
+            position.starts = list(map(self._is_present, position.starts))
+
+        def run() -> None:
+            for name, own in lists.items():
+                self._gather(self.buffers[name], own, parts[name])
+            self._traced(self._call_body, steps, positions)
+
+        empty = [axis for axis in self.grid.sequential if not self.grid.sizes[axis]]
+        all_set = all(ref.kind.passed or ref.name in self.options.init for ref in self.refs if ref.kind.returned)
+        self.b.when(FALSE if empty and (all_set or any(self.grid.block[axis] is None for axis in empty)) else running, run)
+        count = sum(ref.kind.passed for ref in self.refs) + len(self.prefilled)
+        return self.im.finish(replace(program, unchecked=self.options.unchecked), count)
+
+    def build(self) -> Program:
+        try:
+            with _jax.detached(), translated(self.signature.line):
+                return self._build()
+        except Unsupported as part:
+            raise TargetError(f"a typed kernel cannot use {part}.", self.b.source.line, "`sp.pallas_call` hands such kernels to JAX.") from None
+
+    # Before and after the call
+
+    def before(self, *arrays: Any) -> list[Any]:
+        """Flattens each `*batch`, and adds the outputs that start filled."""
+        ready = []
+        for ref, x in zip((ref for ref in self.refs if ref.kind.passed), arrays):
+            if jnp.size(x) != math.prod(self.shapes[ref.name]):  # a `*#batch` that is broadcast along only some dimensions
+                dims = self.binding.dims[ref.name]
+                wide = [self.binding.batches.get(dim.axis, own) for dim, own in dims]
+                x = jnp.reshape(x, [n for (_, own), full in zip(dims, wide) for n in (1,) * (len(full) - len(own)) + own])
+                x = jnp.broadcast_to(x, [n for full in wide for n in full])
+            ready.append(jnp.reshape(x, self.shapes[ref.name]))
+        return ready + [self.initial(ref, self.shapes[ref.name]) for ref in self.prefilled]
+
+    def after(self, outputs: Sequence[Any]) -> Any:
+        present = dict(zip((ref.name for ref in self.refs if ref.kind.returned), outputs))
+        results = tuple(present[ref.name].reshape(self.binding.shape(ref.name)) if ref.name in present else None for ref in self.signature.outputs)
+        return results if len(results) > 1 else results[0]
