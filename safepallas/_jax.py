@@ -129,7 +129,9 @@ def array_type_like(inputs: Sequence[Any], shape: tuple[int, ...], dtype: Any) -
     """The type of an array computed from `inputs`: under `shard_map`, it varies along each axis that any of them does."""
     varying = frozenset().union(*(x.manual_axis_type.varying for x in inputs))
     sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(*[None] * len(shape)))
-    return jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
+    return jax.core.ShapedArray(
+        shape, dtype, sharding=sharding, manual_axis_type=jax.sharding.ManualAxisType(varying=varying)
+    )
 
 
 def without_mesh(ctx: Any) -> Any:
@@ -158,7 +160,9 @@ def is_key(dtype: Any) -> bool:
 def defined_at(jaxpr: Any) -> Line | None:
     """The line of the function that a jaxpr was traced from, unless it is JAX's own."""
     info = getattr(jaxpr, "jaxpr", jaxpr).debug_info
-    return Line(info.func_filename, info.func_lineno) if info.func_filename and "_src" not in info.func_filename else None
+    return (
+        Line(info.func_filename, info.func_lineno) if info.func_filename and "_src" not in info.func_filename else None
+    )
 
 
 def without_sharding(shape: Any) -> Any:

@@ -51,11 +51,17 @@ def standing_in(standing: Standing) -> Iterator[None]:
 
 def _find(axis: str) -> tuple[Standing, str]:
     if (standing := _STANDING.get()) is None:
-        raise ShapeError(f"axis {axis!r} is named outside the body of a typed kernel.", calling_line(), "In a `pallas_call`, grid axes go by number.")
+        raise ShapeError(
+            f"axis {axis!r} is named outside the body of a typed kernel.",
+            calling_line(),
+            "In a `pallas_call`, grid axes go by number.",
+        )
     if isinstance(axis, int) and 0 <= axis < len(standing.grid.axes):
         axis = standing.grid.axes[axis]
     if (spelled := standing.spelled(axis)) not in standing.grid.sizes:
-        raise ShapeError(f"this kernel has no axis {axis!r}.", calling_line(), f"Its axes are {listing(standing.grid.sizes)}.")
+        raise ShapeError(
+            f"this kernel has no axis {axis!r}.", calling_line(), f"Its axes are {listing(standing.grid.sizes)}."
+        )
     return standing, spelled
 
 
@@ -116,14 +122,20 @@ def random_bits(seed: Any, *positions: Any) -> jax.Array:
     for x in (seed, *positions):
         x = np.uint32(x % 2**32) if isinstance(x, int) else x
         if not is_int(jnp.result_type(x)):
-            raise RefTypeError(f"`random_bits` takes integers, and one of these is {jnp.result_type(x)}.", calling_line(), "Pass a seed, and positions such as `sp.index(axis)`.")
+            raise RefTypeError(
+                f"`random_bits` takes integers, and one of these is {jnp.result_type(x)}.",
+                calling_line(),
+                "Pass a seed, and positions such as `sp.index(axis)`.",
+            )
         state = _mix(_mix(jnp.asarray(x).astype(np.uint32) + state) ^ state)
     return state
 
 
 def _access(kind: str, ref: Any, index: Any, value: Any = None, mask: Any = None, other: Any = None) -> Any:
     if isinstance(ref, Ref):
-        return ref._view(... if index is None else index, getattr(value, "shape", None))._access(kind, value, mask, other)
+        return ref._view(... if index is None else index, getattr(value, "shape", None))._access(
+            kind, value, mask, other
+        )
     if not hasattr(ref, "transforms") and not isinstance(ref, jax.Ref):
         frames = [frame for frame, _ in traceback.walk_stack(None)]
         raise store_to_value(ref, frames, calling_line())
@@ -140,15 +152,29 @@ def load(ref: Any, index: Any = None, *, mask: Any = None, other: Any = None) ->
 def _writer(kind: str, name: str) -> Callable[..., Any]:
     def write(ref: Any, *index_and_value: Any, mask: Any = None) -> Any:
         if len(index_and_value) not in (1, 2):
-            raise RefTypeError(f"`{name}` takes a ref, an optional index and a value.", calling_line(), f"Write `{name}(ref, value)` or `{name}(ref, index, value)`.")
+            raise RefTypeError(
+                f"`{name}` takes a ref, an optional index and a value.",
+                calling_line(),
+                f"Write `{name}(ref, value)` or `{name}(ref, index, value)`.",
+            )
         *index, value = index_and_value
         return _access(kind, ref, index[0] if index else None, value, mask)
 
     write.__name__ = write.__qualname__ = name
-    write.__doc__ = f"`{name}(ref, value)` or `{name}(ref, index, value)`: the method of that name, for typed and raw refs alike."
+    write.__doc__ = (
+        f"`{name}(ref, value)` or `{name}(ref, index, value)`: the method of that name, for typed and raw refs alike."
+    )
     return write
 
 
 store, swap = _writer("store", "store"), _writer("swap", "swap")
-atomic_add, atomic_max, atomic_min = _writer("sum", "atomic_add"), _writer("max", "atomic_max"), _writer("min", "atomic_min")
-atomic_and, atomic_or, atomic_xor = _writer("and", "atomic_and"), _writer("or", "atomic_or"), _writer("xor", "atomic_xor")
+atomic_add, atomic_max, atomic_min = (
+    _writer("sum", "atomic_add"),
+    _writer("max", "atomic_max"),
+    _writer("min", "atomic_min"),
+)
+atomic_and, atomic_or, atomic_xor = (
+    _writer("and", "atomic_and"),
+    _writer("or", "atomic_or"),
+    _writer("xor", "atomic_xor"),
+)

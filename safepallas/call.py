@@ -30,7 +30,11 @@ def _ref_names(kernel: Callable[..., None], refs: Sequence[Any], named: Mapping[
         bound = inspect.signature(kernel).bind(*refs, **named).arguments
     except (TypeError, ValueError):
         bound = {"refs": refs, **named}
-    leaves = (pair for name, tree in bound.items() for pair in ((id(x), name + jax.tree_util.keystr(path)) for path, x in jax.tree.leaves_with_path(tree)))
+    leaves = (
+        pair
+        for name, tree in bound.items()
+        for pair in ((id(x), name + jax.tree_util.keystr(path)) for path, x in jax.tree.leaves_with_path(tree))
+    )
     names = dict(leaves)
     return [names[id(ref)] for ref in jax.tree.leaves((refs, named))]
 
@@ -38,7 +42,14 @@ def _ref_names(kernel: Callable[..., None], refs: Sequence[Any], named: Mapping[
 class PallasCall:
     """What `pallas_call` returns: call it with the operands."""
 
-    def __init__(self, kernel: Callable[..., None], out_shape: Any, options: dict[str, Any], interpret: Any, unchecked: Iterable[str]):
+    def __init__(
+        self,
+        kernel: Callable[..., None],
+        out_shape: Any,
+        options: dict[str, Any],
+        interpret: Any,
+        unchecked: Iterable[str],
+    ):
         self.kernel, self.out_shape, self.options, self.interpret = kernel, out_shape, options, interpret
         self.source = Source(calling_line())
         self.unchecked = check_names(unchecked, self.source.line)
@@ -58,7 +69,11 @@ class PallasCall:
         else:
             options["grid_spec"] = copy.copy(options["grid_spec"])
             options["grid_spec"].grid = grid
-        out_shape = jax.tree.map(_jax.without_sharding, self.out_shape) if not interpret and kernel is not self.kernel else self.out_shape
+        out_shape = (
+            jax.tree.map(_jax.without_sharding, self.out_shape)
+            if not interpret and kernel is not self.kernel
+            else self.out_shape
+        )
         return pl.pallas_call(kernel, out_shape, interpret=interpret, **options)
 
     def _prepare(self, tree: Any, types: tuple[tuple[Any, Any], ...], context: Any) -> dispatch.Launch | None:
@@ -76,9 +91,16 @@ class PallasCall:
 
         try:
             with _jax.detached(_jax.tpu_device(Target("tpu").tpu_chip)), translated(self.source.line):
-                jaxpr, result = jax.make_jaxpr(call, return_shape=True)(*(jax.ShapeDtypeStruct(*type_) for type_ in types))
+                jaxpr, result = jax.make_jaxpr(call, return_shape=True)(
+                    *(jax.ShapeDtypeStruct(*type_) for type_ in types)
+                )
                 calls = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "pallas_call"]
-                if len(jaxpr.eqns) != 1 or not calls or not calls[0].outvars or any(isinstance(x, Literal) for x in calls[0].invars):
+                if (
+                    len(jaxpr.eqns) != 1
+                    or not calls
+                    or not calls[0].outvars
+                    or any(isinstance(x, Literal) for x in calls[0].invars)
+                ):
                     return None
                 program = import_call(calls[0], names, self.source, self.unchecked)
         except Unsupported:
@@ -88,7 +110,10 @@ class PallasCall:
     def prepared(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dispatch.Launch | None, list[Any]]:
         """The checked launch for a call, and the call's arrays."""
         leaves, tree = jax.tree.flatten((self._traced_sizes, args))
-        arrays = [x if isinstance(x, jax.Array | jax.ShapeDtypeStruct | jax.Ref) else np.asarray(x, jax.typeof(x).dtype) for x in leaves]
+        arrays = [
+            x if isinstance(x, jax.Array | jax.ShapeDtypeStruct | jax.Ref) else np.asarray(x, jax.typeof(x).dtype)
+            for x in leaves
+        ]
         if any(isinstance(x, jax.Ref) for x in arrays):
             return None, arrays
         context = jax.config.jax_enable_x64, _jax.debug_checks_enabled(), Target("tpu").tpu_chip
@@ -147,7 +172,9 @@ def pallas_call(
     unchecked: Iterable[str] = (),
 ) -> PallasCall:
     """Pallas's `pallas_call`, with derived masks and every check. `unchecked` turns off the checks that it names."""
-    options = dict(grid_spec=grid_spec, grid=grid, in_specs=in_specs, out_specs=out_specs, scratch_shapes=scratch_shapes)
+    options = dict(
+        grid_spec=grid_spec, grid=grid, in_specs=in_specs, out_specs=out_specs, scratch_shapes=scratch_shapes
+    )
     options |= dict(input_output_aliases=dict(input_output_aliases or {}), debug=debug, name=name)
     options |= dict(compiler_params=compiler_params, cost_estimate=cost_estimate, metadata=metadata)
     return PallasCall(kernel, out_shape, options, interpret, unchecked)

@@ -38,7 +38,9 @@ def _require_platform(program: Program, target: Target, platform: str) -> None:
 class Launch:
     """A checked program, with the reshaping that goes before and after it."""
 
-    def __init__(self, program: Program, before: Callable[..., Sequence[Any]] | None = None, after: Callable[..., Any] = list):
+    def __init__(
+        self, program: Program, before: Callable[..., Sequence[Any]] | None = None, after: Callable[..., Any] = list
+    ):
         plan(program, on_device=False)  # faults are raised here, where the user calls, and not while lowering
         self.program, self.before, self.after = program, before or (lambda *arguments: arguments), after
         self._compiled = cache(lambda target: jax.jit(partial(self._traced, target)))
@@ -110,7 +112,11 @@ def _lower(platform: str, ctx: Any, *values: Any, program: Program, target: Targ
         outputs, record = results[: len(program.outputs)], results[len(program.outputs) :]
         if not record or not can_report:
             return outputs
-        return lax.cond(record[0][0] == NO_FAULT, lambda: outputs, lambda: jax.pure_callback(raise_fault, list(_types(outputs)), *record))
+        return lax.cond(
+            record[0][0] == NO_FAULT,
+            lambda: outputs,
+            lambda: jax.pure_callback(raise_fault, list(_types(outputs)), *record),
+        )
 
     with _jax.detached():
         results = mlir.lower_fun(run)(inner := _jax.without_mesh(ctx), *values)
@@ -126,11 +132,15 @@ mlir.register_lowering(kernel_p, partial(_lower, "cpu"))
 _batched = lru_cache(maxsize=256)(batch)
 
 
-def _map(arguments: Sequence[Any], dims: Sequence[int | None], *, program: Program, target: Target | None, emitted: Any) -> Any:
+def _map(
+    arguments: Sequence[Any], dims: Sequence[int | None], *, program: Program, target: Target | None, emitted: Any
+) -> Any:
     [size] = {x.shape[dim] for x, dim in zip(arguments, dims) if dim is not None}
     starts = {operand.argument for operand in program.outputs}
     mapped = tuple(dim is not None or number in starts for number, dim in enumerate(dims))
-    moved = [batching.bdim_at_front(x, dim, size) if is_mapped else x for x, dim, is_mapped in zip(arguments, dims, mapped)]
+    moved = [
+        batching.bdim_at_front(x, dim, size) if is_mapped else x for x, dim, is_mapped in zip(arguments, dims, mapped)
+    ]
     if any(axis.size_argument is not None and mapped[axis.size_argument] for axis in program.axes):
         # Each element has a grid of its own.
         one = lambda i: _bind(program, target, [x[i] if is_mapped else x for x, is_mapped in zip(moved, mapped)])

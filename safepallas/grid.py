@@ -34,7 +34,9 @@ def checked_block(block: Mapping[str, int | None], axes: Iterable[str], line: Li
         if axis not in axes:
             raise ShapeError(f"`block` names `{axis}`, which is not an axis.", line, f"The axes are {listing(axes)}.")
         if size is not None and not _is_count(size, 1):
-            raise ShapeError(f"the `block` of `{axis}` is {size!r}.", line, "Give a positive int, or None for one element a program.")
+            raise ShapeError(
+                f"the `block` of `{axis}` is {size!r}.", line, "Give a positive int, or None for one element a program."
+            )
         if other := next((other for other in block if other != axis and names_in(other) & names_in(axis)), None):
             remedy = "Tile one of them, and place the other with `window=`."
             raise ShapeError(f"`block` tiles both `{axis}` and `{other}`, which depend on each other.", line, remedy)
@@ -47,15 +49,23 @@ class Grid:
     `shape`, `dimension_semantics` and `spec` are what a `pallas_call` takes.
     """
 
-    def __init__(self, sizes: Mapping[str, int], block: Mapping[str, int | None] | None = None, sequential: Iterable[str] = ()) -> None:
+    def __init__(
+        self, sizes: Mapping[str, int], block: Mapping[str, int | None] | None = None, sequential: Iterable[str] = ()
+    ) -> None:
         for axis, size in sizes.items():
             if not _is_count(size, 0):
-                raise ShapeError(f"the size of `{axis}` is {size!r}.", calling_line(), "Give an int that is not negative.")
+                raise ShapeError(
+                    f"the size of `{axis}` is {size!r}.", calling_line(), "Give an int that is not negative."
+                )
         self.sizes = {axis: operator.index(size) for axis, size in sizes.items()}
         self.block = checked_block({} if block is None else block, self.sizes, calling_line())
         chosen = {sequential} if isinstance(sequential, str) else set(sequential)
         if untiled := chosen - self.block.keys():
-            raise ShapeError(f"`sequential` names {listing(sorted(untiled))}, which `block` does not tile.", calling_line(), f"It tiles {listing(self.block)}.")
+            raise ShapeError(
+                f"`sequential` names {listing(sorted(untiled))}, which `block` does not tile.",
+                calling_line(),
+                f"It tiles {listing(self.block)}.",
+            )
         self.sequential = tuple(axis for axis in self.block if axis in chosen)
         self.axes = (*(axis for axis in self.block if axis not in chosen), *self.sequential)
 
@@ -79,6 +89,10 @@ class Grid:
         """The `BlockSpec` of an array with these axes, such as "M K". A number stands for a whole axis of that size."""
         names = axes.split()
         if unknown := [name for name in names if name not in self.sizes and not name.isdigit()]:
-            raise ShapeError(f"this grid has no axis {listing(unknown)}.", calling_line(), f"Its axes are {listing(self.sizes)}.")
+            raise ShapeError(
+                f"this grid has no axis {listing(unknown)}.", calling_line(), f"Its axes are {listing(self.sizes)}."
+            )
         shape = tuple(self.block.get(name, self.sizes[name]) if name in self.sizes else int(name) for name in names)
-        return pl.BlockSpec(shape, lambda *ids: tuple(ids[self.axes.index(name)] if name in self.axes else 0 for name in names))
+        return pl.BlockSpec(
+            shape, lambda *ids: tuple(ids[self.axes.index(name)] if name in self.axes else 0 for name in names)
+        )

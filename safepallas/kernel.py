@@ -46,17 +46,27 @@ def _as_array(ref: Parameter, x: Any) -> Any:
         try:
             return np.array(x, number_dtype(ref, x))
         except OverflowError as error:
-            raise RefTypeError(f"`{ref.name}` cannot hold its argument: {error}.", calling_line(), "Annotate a wider dtype.") from None
+            raise RefTypeError(
+                f"`{ref.name}` cannot hold its argument: {error}.", calling_line(), "Annotate a wider dtype."
+            ) from None
     remedy = f"Annotate it as optional: `{ref.name}: ... | None`." if x is None else "Pass a JAX or NumPy array."
-    raise RefTypeError(f"`{ref.name}` is given {'None' if x is None else f'a {type(x).__name__}'}.", calling_line(), remedy)
+    raise RefTypeError(
+        f"`{ref.name}` is given {'None' if x is None else f'a {type(x).__name__}'}.", calling_line(), remedy
+    )
 
 
 class Kernel:
     """Call it with its inputs and static parameters. It returns its one output, or a tuple of several."""
 
-    def __init__(self, function: Callable[..., None], options: KernelOptions, signature: Signature | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., None], options: KernelOptions, signature: Signature | None = None
+    ) -> None:
         if unknown := options.keys() - KernelOptions.__annotations__.keys():
-            raise SafetyError(f"there is no option {listing(sorted(unknown))}.", calling_line(), f"The options are {listing(KernelOptions.__annotations__)}.")
+            raise SafetyError(
+                f"there is no option {listing(sorted(unknown))}.",
+                calling_line(),
+                f"The options are {listing(KernelOptions.__annotations__)}.",
+            )
         functools.update_wrapper(self, function, updated=())
         del self.__wrapped__  # type: ignore[attr-defined]
         self.function, self.signature = function, signature or Signature(function)
@@ -81,7 +91,9 @@ class Kernel:
 
         return building, mark_widths(program, retrace)
 
-    def _prepare(self, types: tuple[tuple[str, Any, Any], ...], statics: tuple[tuple[str, type, Any], ...], x64: bool) -> dispatch.Launch:
+    def _prepare(
+        self, types: tuple[tuple[str, Any, Any], ...], statics: tuple[tuple[str, type, Any], ...], x64: bool
+    ) -> dispatch.Launch:
         inputs = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in types}
         binding = bind(self.signature, inputs, {name: value for name, _, value in statics}, self.options.dtype)
         building, program = self._building(binding, self.options)
@@ -93,15 +105,27 @@ class Kernel:
         try:
             call = signature.public.bind(*args, **kwargs)
         except TypeError as error:
-            raise SafetyError(f"this call does not fit `{signature.name}`: {error}.", calling_line(), f"It takes {listing(signature.public.parameters)}; outputs are returned.") from None
+            raise SafetyError(
+                f"this call does not fit `{signature.name}`: {error}.",
+                calling_line(),
+                f"It takes {listing(signature.public.parameters)}; outputs are returned.",
+            ) from None
         call.apply_defaults()
         values = call.arguments
-        arrays = {ref.name: _as_array(ref, values[ref.name]) for ref in signature.inputs if values[ref.name] is not None or not ref.optional}
+        arrays = {
+            ref.name: _as_array(ref, values[ref.name])
+            for ref in signature.inputs
+            if values[ref.name] is not None or not ref.optional
+        }
         statics = tuple((name, type(values[name]), values[name]) for name in signature.statics)
         for name, _, value in statics:
             if isinstance(value, jax.Array) or type(value).__hash__ is None:
-                remedy = "Pass a hashable Python value (under `jit`, list it in `static_argnames`), or make it an `SmemIn`."
-                raise RefTypeError(f"static parameter `{name}` is given a {type(value).__name__}.", calling_line(), remedy)
+                remedy = (
+                    "Pass a hashable Python value (under `jit`, list it in `static_argnames`), or make it an `SmemIn`."
+                )
+                raise RefTypeError(
+                    f"static parameter `{name}` is given a {type(value).__name__}.", calling_line(), remedy
+                )
         types = tuple((name, x.shape, x.dtype) for name, x in arrays.items())
         return self._launch(types, statics, jax.config.jax_enable_x64), list(arrays.values())
 
@@ -121,13 +145,18 @@ class Kernel:
     def replace(self, **options: Unpack[KernelOptions]) -> Kernel:
         """The kernel with some options changed. `block` changes the axes that it names, and keeps the others."""
         if isinstance(block := options.get("block"), Mapping):
-            options["block"] = {**(self.options.block or {}), **{self.signature.spelled(a): n for a, n in block.items()}}
+            options["block"] = {
+                **(self.options.block or {}),
+                **{self.signature.spelled(a): n for a, n in block.items()},
+            }
         changed = Kernel(self.function, {**self.given, **options}, self.signature)
         changed.target = self.target
         return changed
 
     @user_facing
-    def lower(self, *args: Any, target: str | None = None, chip: str | None = None, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(
+        self, *args: Any, target: str | None = None, chip: str | None = None, **kwargs: Any
+    ) -> jax.stages.Lowered:
         """Checks and lowers a call, with no device. The arguments may be `jax.ShapeDtypeStruct`s."""
         own = self.target or Target.of(jax.default_backend())
         chosen = Target(target or own.name, chip or own.chip)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from typing_extensions import Self
 
 from safepallas.errors import RefTypeError
 from safepallas.ir.program import Buffer, Shape, Space
@@ -74,7 +73,9 @@ class Ref:
 
     def _real(self) -> list[tuple[Any, tuple[int, ...]]]:
         """Masks whose conjunction says which lanes are real, each with the dimensions that it runs along."""
-        places: list[tuple[Any, tuple[int, ...]]] = [(jnp.arange(n, dtype=np.int32), (dim,)) for dim, n in enumerate(self._buffer.shape)]
+        places: list[tuple[Any, tuple[int, ...]]] = [
+            (jnp.arange(n, dtype=np.int32), (dim,)) for dim, n in enumerate(self._buffer.shape)
+        ]
         if self._layers:
             places = positions_of(self._layers, len(places))
         masks = []
@@ -155,12 +156,16 @@ class Ref:
 
     def _not_a_value(self, use: str = "used in arithmetic") -> NoReturn:
         name = self._buffer.name
-        raise RefTypeError(f"`{name}` is a ref, and only a value can be {use}.", calling_line(), f"Load it first: `{name}[...]`.")
+        raise RefTypeError(
+            f"`{name}` is a ref, and only a value can be {use}.", calling_line(), f"Load it first: `{name}[...]`."
+        )
 
     def _operator(self, *others: Any, **options: Any) -> NoReturn:
         self._not_a_value()
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __pow__ = __rpow__ = _operator
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __pow__ = __rpow__ = (
+        _operator
+    )
     __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __neg__ = __abs__ = _operator
     __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = __lshift__ = __rshift__ = _operator
     __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __int__ = __float__ = __index__ = __array__ = _operator

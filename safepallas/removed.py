@@ -18,7 +18,9 @@ class RemovedError(SafetyError, AttributeError):
     """An `AttributeError` too, so that code which tests for a name with `hasattr` takes its other path."""
 
 
-def _dot(a: Any, b: Any, trans_a: bool = False, trans_b: bool = False, allow_tf32: bool | None = None, precision: Any = None) -> jax.Array:
+def _dot(
+    a: Any, b: Any, trans_a: bool = False, trans_b: bool = False, allow_tf32: bool | None = None, precision: Any = None
+) -> jax.Array:
     if allow_tf32 is not None:
         precision = jax.lax.Precision.HIGH if allow_tf32 else jax.lax.Precision.HIGHEST
     dtype = jnp.promote_types(a.dtype, b.dtype)

@@ -34,7 +34,9 @@ class Target:
 
     def __post_init__(self) -> None:
         if self.name not in NAMES:
-            raise TargetError(f"there is no target {self.name!r}.", calling_line(), f"The targets are {listing(NAMES)}.")
+            raise TargetError(
+                f"there is no target {self.name!r}.", calling_line(), f"The targets are {listing(NAMES)}."
+            )
 
     @staticmethod
     def of(platform: str) -> Target:
@@ -64,4 +66,6 @@ class Target:
             backend = importlib.import_module(f"safepallas.backends.{kind}")  # Mosaic GPU takes long to import
             if kind == "gpu":
                 return backend.run(checked, arguments, interpret=interpret)
-            return backend.run(checked, arguments, chip=chip, interpret=interpret and (self.interpreter or pltpu.InterpretParams()))
+            return backend.run(
+                checked, arguments, chip=chip, interpret=interpret and (self.interpreter or pltpu.InterpretParams())
+            )

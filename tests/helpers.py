@@ -54,4 +54,6 @@ def refused(error, *phrases, at=None):
     assert all(phrase in text for phrase in phrases), text
     if at is not None:
         line = caught.value.line
-        assert at in linecache.getline(line.file, line.number) and re.search(rf"\.py:{line.number}   .*{re.escape(at)}", text), text
+        assert at in linecache.getline(line.file, line.number) and re.search(
+            rf"\.py:{line.number}   .*{re.escape(at)}", text
+        ), text

@@ -39,7 +39,11 @@ class Case:
         rng, arrays = np.random.default_rng(seed), []
         for ref in self.kernel.signature.inputs:
             shape = [sizes[axis] for axis in ref.axes]
-            values = rng.uniform(-2, 0.25, shape) if jnp.issubdtype(self.dtype, jnp.floating) else rng.integers(-100, -1, shape)
+            values = (
+                rng.uniform(-2, 0.25, shape)
+                if jnp.issubdtype(self.dtype, jnp.floating)
+                else rng.integers(-100, -1, shape)
+            )
             arrays.append(values.astype(self.dtype))
         return arrays
 
@@ -48,7 +52,9 @@ class Case:
         return self.reference(*wide)
 
     def check(self, got, arguments):
-        for one, wanted in zip(*(x if isinstance(x, tuple) else (x,) for x in (got, self.expected(arguments))), strict=True):
+        for one, wanted in zip(
+            *(x if isinstance(x, tuple) else (x,) for x in (got, self.expected(arguments))), strict=True
+        ):
             assert one.shape == np.shape(wanted)
             np.testing.assert_allclose(np.asarray(one, np.float64), wanted, rtol=self.tolerance, atol=self.tolerance)
 

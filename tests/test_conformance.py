@@ -31,7 +31,9 @@ def test_matches_numpy_on_drawn_shapes_and_blocks(case, data):
         case.check(kernel.on(target)(*arguments), arguments)
 
 
-@pytest.mark.parametrize("name", ["axpy", "in_place", "row_sum", "exp_row_sum", "softmax", "matmul", "transpose", "flash_attention"])
+@pytest.mark.parametrize(
+    "name", ["axpy", "in_place", "row_sum", "exp_row_sum", "softmax", "matmul", "transpose", "flash_attention"]
+)
 def test_even_shapes_emit_no_select(name):
     case = CASES[name]
     assert "select_n" not in emitted(case.kernel, *case.arguments(case.sizes("even")))
@@ -40,7 +42,16 @@ def test_even_shapes_emit_no_select(name):
 @pytest.mark.parametrize("form", ["ragged", "small"])
 @pytest.mark.parametrize(
     ("name", "selects"),
-    [("axpy", 0), ("in_place", 0), ("transpose", 0), ("softmax", 0), ("row_sum", 1), ("matmul", 2), ("matmul_bf16", 2), ("flash_attention", 3)],
+    [
+        ("axpy", 0),
+        ("in_place", 0),
+        ("transpose", 0),
+        ("softmax", 0),
+        ("row_sum", 1),
+        ("matmul", 2),
+        ("matmul_bf16", 2),
+        ("flash_attention", 3),
+    ],
 )
 def test_ragged_shapes_emit_only_the_selects_that_an_expert_would_write(name, selects, form):
     case = CASES[name]

@@ -27,7 +27,9 @@ class Boxes:
     """Equal for boxes of programs that share all their parallel ids."""
 
 
-def _boxes(program: Program, skeleton: Skeleton, starts: Sequence[np.ndarray | None], sizes: Shape, path: np.ndarray) -> Boxes | None:
+def _boxes(
+    program: Program, skeleton: Skeleton, starts: Sequence[np.ndarray | None], sizes: Shape, path: np.ndarray
+) -> Boxes | None:
     known = [start for start in starts if start is not None]
     if len(known) < len(starts) or (path == MAYBE).any() or any(axis.size is None for axis in program.axes):
         return None
@@ -47,8 +49,13 @@ def _boxes(program: Program, skeleton: Skeleton, starts: Sequence[np.ndarray | N
 def blocks_of(program: Program, skeleton: Skeleton, operand: Operand) -> Boxes | None:
     """The operand's blocks, or None if data decides where they are."""
     indices = [skeleton.read(block.index) for block in operand.block]
-    starts = [None if i is None else i.astype(np.int64) * block.unit + block.offset for i, block in zip(indices, operand.block)]
-    return _boxes(program, skeleton, starts, tuple(block.size for block in operand.block), np.full((1,) * skeleton.rank, YES))
+    starts = [
+        None if i is None else i.astype(np.int64) * block.unit + block.offset
+        for i, block in zip(indices, operand.block)
+    ]
+    return _boxes(
+        program, skeleton, starts, tuple(block.size for block in operand.block), np.full((1,) * skeleton.rank, YES)
+    )
 
 
 def windows_of(program: Program, skeleton: Skeleton, op: Op) -> Boxes | None:
@@ -65,7 +72,13 @@ class Cells:
 
     def __init__(self, shape: Shape, many: Sequence[Boxes]) -> None:
         self.cuts = [
-            np.unique(np.clip(np.concatenate([[0, size], *(b.starts[:, dim] + end for b in many for end in (0, b.sizes[dim]))]), 0, size))
+            np.unique(
+                np.clip(
+                    np.concatenate([[0, size], *(b.starts[:, dim] + end for b in many for end in (0, b.sizes[dim]))]),
+                    0,
+                    size,
+                )
+            )
             for dim, size in enumerate(shape)
         ]
         self.tractable = math.prod(map(len, self.cuts)) <= 4 * MOST_PROGRAMS

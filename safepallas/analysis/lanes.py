@@ -181,4 +181,6 @@ class Lanes:
         moved = self.b.append(replace(op, inputs=(*masks, *op.inputs[len(masks) :]), outputs=out, params=params))[0]
         labels = signature(op)
         dims = {labels.dim_map(i).get(dim) for i, p in enumerate(predicates) for dim in dims_of(p)}
-        return self.flag(moved, [d for d, label in enumerate(labels.output) if d in dims or label is None or op.name not in MOVES])
+        return self.flag(
+            moved, [d for d, label in enumerate(labels.output) if d in dims or label is None or op.name not in MOVES]
+        )

@@ -93,7 +93,9 @@ def _simulate(program: Program, skeleton: Skeleton, checks: set[Op], answers: An
 
     live = needed(program.body, checks.__contains__, stop=stop)
     deciding = needed(program.body, lambda op: bool(op.regions) and op in live, [op.inputs[0] for op in checks], stop)
-    given, telling = ({x for op in ops for x in op.uses() if isinstance(x, Var) and is_given(x)} for ops in (live, deciding))
+    given, telling = (
+        {x for op in ops for x in op.uses() if isinstance(x, Var) and is_given(x)} for ops in (live, deciding)
+    )
     telling |= {x for op in checks for x in op.inputs[:1] if isinstance(x, Var) and is_given(x)}
     levels = {op.output: level for op, level in skeleton.levels.items() if is_given(op.output)}
     simulation = Simulation(skeleton, keep(program.body, live), levels, given, telling)

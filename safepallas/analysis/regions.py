@@ -80,7 +80,9 @@ def placed_by(lanes: Lanes, p: Predicate, view: View) -> Predicate | None:
     """A predicate on a view's lanes, as one on the buffer's, if it has such a form."""
     if view.is_whole:
         return p
-    windows = {along: dim for dim, along in enumerate(view.lane_dims) if along is not None and view.spans[dim].stride == 1}
+    windows = {
+        along: dim for dim, along in enumerate(view.lane_dims) if along is not None and view.spans[dim].stride == 1
+    }
     if not dims_of(p) <= windows.keys() or any(isinstance(x, Flag) for x in literals(p)):
         return None
     position = lambda along: lane(windows[along]) - lanes.linear(view.spans[windows[along]].start)

@@ -128,7 +128,11 @@ class Scalars:
                 found = min(r[0] for r in ranges), max(r[1] for r in ranges)
             elif op.name in ("reduce", "cumulate") and op.params["kind"] in ("sum", "min", "max"):
                 terms = math.prod(op.inputs[0].shape) if op.params["kind"] == "sum" else 1
-                found = (min(0, ranges[0][0]) * terms, max(0, ranges[0][1]) * terms) if 0 not in op.inputs[0].shape else None
+                found = (
+                    (min(0, ranges[0][0]) * terms, max(0, ranges[0][1]) * terms)
+                    if 0 not in op.inputs[0].shape
+                    else None
+                )
             elif op.name in _RANGES:
                 found = _RANGES[op.name](*ranges)
         return found if found and limits[0] <= found[0] and found[1] <= limits[1] else limits

@@ -12,7 +12,7 @@ from functools import reduce
 import numpy as np
 
 from safepallas.analysis import kleene
-from safepallas.analysis.kleene import MAYBE, NO, YES, Known
+from safepallas.analysis.kleene import NO, YES, Known
 from safepallas.analysis.skeleton import Skeleton, at
 from safepallas.ir import numerics
 from safepallas.ir.dims import MOVES
@@ -66,7 +66,9 @@ _MOVES: dict[str, Callable[..., np.ndarray]] = {
 class Simulation(Interpreter[Known]):
     """`given` holds the scalars that come from the skeleton, and `telling` those of them that tell programs apart."""
 
-    def __init__(self, skeleton: Skeleton, ops: Sequence[Op], levels: dict[Var, int], given: set[Var], telling: set[Var]):
+    def __init__(
+        self, skeleton: Skeleton, ops: Sequence[Op], levels: dict[Var, int], given: set[Var], telling: set[Var]
+    ):
         super().__init__()
         self.skeleton, self.ops, self.levels, self.given, self.telling = skeleton, ops, levels, given, telling
         self.memory: Memory = {}
@@ -146,8 +148,13 @@ class Simulation(Interpreter[Known]):
         if places is None:  # only a dimension along which the contents are uniform can be indexed blindly
             for dim, span in enumerate(view.spans):
                 if contents is not None and self.read(span.start) is None:
-                    contents = kleene.join(contents.min(dim, keepdims=True), contents.max(dim, keepdims=True), op.output.dtype)
-            spans = tuple(span if self.read(span.start) is not None else span._replace(start=Const(np.int32(0), span.start.shape)) for span in view.spans)
+                    contents = kleene.join(
+                        contents.min(dim, keepdims=True), contents.max(dim, keepdims=True), op.output.dtype
+                    )
+            spans = tuple(
+                span if self.read(span.start) is not None else span._replace(start=Const(np.int32(0), span.start.shape))
+                for span in view.spans
+            )
             places = self._places(View(view.buffer, spans))
         if contents is None or places is None:
             return None
@@ -176,7 +183,11 @@ class Simulation(Interpreter[Known]):
     def _scatter(self, view: View, places: list[np.ndarray], old: np.ndarray, mask: Known, value: Known) -> Known:
         shape = list(view.buffer.shape)
         for dim, lanes in enumerate(view.lane_dims):
-            if lanes is not None and view.spans_all(dim) and old.shape[dim] == mask.shape[lanes] == value.shape[lanes] == 1:
+            if (
+                lanes is not None
+                and view.spans_all(dim)
+                and old.shape[dim] == mask.shape[lanes] == value.shape[lanes] == 1
+            ):
                 shape[dim], places[dim] = 1, np.zeros((1,) * value.ndim, int)
         *places, mask, value = np.broadcast_arrays(*places, mask, value)
         chosen = reduce(np.logical_and, ((p >= 0) & (p < n) for p, n in zip(places, shape)), mask != NO)
@@ -241,7 +252,9 @@ class Simulation(Interpreter[Known]):
             used = {atom for inner in walk(op.regions[0]) for atom in inner.uses()}
             self._repeat(self.levels[op.output], int(count), self.telling & used, lambda: self.run(op.regions[0]))
 
-    def _repeat(self, level: int, count: int, telling: set[Var], run: Callable[[], object], fresh: bool = False) -> None:
+    def _repeat(
+        self, level: int, count: int, telling: set[Var], run: Callable[[], object], fresh: bool = False
+    ) -> None:
         """Calls `run` at each position along a level that could differ from the one before."""
         differs = np.arange(max(count, 0)) == 0
         for var in telling:
@@ -250,7 +263,7 @@ class Simulation(Interpreter[Known]):
         starts = np.flatnonzero(differs)
         for start, stop in zip(starts, np.append(starts[1:], count)):
             state = None
-            for self.position[level] in range(start, start + 1 if fresh else stop):  # noqa: B020
+            for self.position[level] in range(start, start + 1 if fresh else stop):
                 self.memory = {} if fresh else self.memory
                 if state == (state := self._state()):
                     break

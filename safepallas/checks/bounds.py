@@ -35,7 +35,9 @@ class Bounds(Checker):
 
     def _outside(self, x: Atom, low: int, high: int) -> Atom:
         least, most = self.lanes.scalars.range(x)
-        return self.b.any_of(self.b.less(x, low) if least < low else FALSE, self.b.less(high, x) if most > high else FALSE)
+        return self.b.any_of(
+            self.b.less(x, low) if least < low else FALSE, self.b.less(high, x) if most > high else FALSE
+        )
 
     # Blocks
 
@@ -66,15 +68,27 @@ class Bounds(Checker):
         along = f"`{block.axis}`" if block.axis else f"dimension {dim}"
 
         def describe(where: str, index: int, start: int, *entry: int) -> list[str]:
-            details = [f"{where} its index along {along} is {index}, which covers {start}:{start + block.size}, and `{name}` has {size}."]
+            details = [
+                f"{where} its index along {along} is {index}, which covers {start}:{start + block.size}, and `{name}` has {size}."
+            ]
             if entries:
                 place = ", ".join(map(str, entry[1:]))
                 details.append(f"The index comes from `{entries[0].buffer.name}[{place}]`, which holds {entry[0]}.")
-            hint = "" if self.program.typed or block.unit == 1 else ": an index map returns block numbers, not element offsets"
-            return [f"a block of `{name}` lies wholly outside the array.", *details, f"Keep the index from {first} to {last}{hint}."]
+            hint = (
+                ""
+                if self.program.typed or block.unit == 1
+                else ": an index map returns block numbers, not element offsets"
+            )
+            return [
+                f"a block of `{name}` lies wholly outside the array.",
+                *details,
+                f"Keep the index from {first} to {last}{hint}.",
+            ]
 
         def numbers() -> list[Atom]:
-            entry = [x for view in entries for x in (self.b.load(view), *(span.start for span in view.spans)) if not x.shape]
+            entry = [
+                x for view in entries for x in (self.b.load(view), *(span.start for span in view.spans)) if not x.shape
+            ]
             return [block.index, block_start(self.b, block), *entry]
 
         if self._report((old.buffer, dim), operand.source, describe, failed, numbers):
@@ -158,7 +172,9 @@ class Bounds(Checker):
             return
         starts_outside = b.any_of(b.less(span.start, low), b.apply("ge", span.start, high))
         failed = b.all_of(failed, starts_outside)
-        if self._report((op, key, "index"), op.source, bad_index, failed, lambda: [span.start, low, high]) and is_const(failed, True):
+        if self._report((op, key, "index"), op.source, bad_index, failed, lambda: [span.start, low, high]) and is_const(
+            failed, True
+        ):
             numbers = [int(x.value) if hasattr(x, "value") else "?" for x in (span.start, low, high)]
             summary, *details = bad_index("In every program that gets here", *numbers)  # type: ignore[arg-type]
             self.errors.append(OutOfBoundsError(summary, op.source.line, *details))
@@ -175,12 +191,20 @@ class Bounds(Checker):
 
     def _other_views(self, op: Op, start: int) -> list[View]:
         views = [self.view(view) for view in op.views]
-        return [self._confine(op, view, number, self.b.broadcast(TRUE, view.shape), None)[0] for number, view in enumerate(views) if number >= start]
+        return [
+            self._confine(op, view, number, self.b.broadcast(TRUE, view.shape), None)[0]
+            for number, view in enumerate(views)
+            if number >= start
+        ]
 
     def _for_copy(self, view: View) -> View:
         """A copy cannot be masked, so one that strays, which has been reported, is moved inside."""
         spans = (
-            span._replace(start=self.b.clamp(span.start, 0, max(0, size - ((span.size or 1) - 1) * span.stride - 1)), spills=False) if span.spills else span
+            span._replace(
+                start=self.b.clamp(span.start, 0, max(0, size - ((span.size or 1) - 1) * span.stride - 1)), spills=False
+            )
+            if span.spills
+            else span
             for span, size in zip(view.spans, view.buffer.shape)
         )
         return View(view.buffer, tuple(spans))
@@ -212,11 +236,17 @@ class Bounds(Checker):
         divisor = op.params["divisor"]
 
         def describe(where: str, value: int) -> list[str]:
-            return ["this `multiple_of` is false.", f"{where} the value is {value}, which is not a multiple of {divisor}.", "Remove the hint, or round the value."]
+            return [
+                "this `multiple_of` is false.",
+                f"{where} the value is {value}, which is not a multiple of {divisor}.",
+                "Remove the hint, or round the value.",
+            ]
 
         known = self.lanes.scalars.divisor(x) % divisor == 0
         remainder = None if known else self.b.apply("rem", x, divisor)
-        if remainder is not None and self._report((op,), op.source, describe, self.b.apply("ne", remainder, 0), lambda: [x]):
+        if remainder is not None and self._report(
+            (op,), op.source, describe, self.b.apply("ne", remainder, 0), lambda: [x]
+        ):
             self.rounded[x, divisor] = self.b.sub(x, remainder)
 
     def on_multiple_of(self, op: Op, x: Atom) -> list[Atom]:

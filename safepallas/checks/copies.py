@@ -28,7 +28,9 @@ class _Copies(Checker):
     def __init__(self, program: Program, answers: Answers | None) -> None:
         super().__init__(program, answers)
         ops = list(walk(program.body))
-        semaphores = dict.fromkeys(view.buffer for op in ops for view in op.views if view.buffer.space is Space.SEMAPHORE)
+        semaphores = dict.fromkeys(
+            view.buffer for op in ops for view in op.views if view.buffer.space is Space.SEMAPHORE
+        )
         self.counts = {buffer: _everywhere(buffer, Space.SCALAR) for buffer in semaphores}
         self.flights: dict[tuple[Buffer, str, Buffer], Shadow] = {}
         """Keyed by the buffer, "to" or "from", and the semaphores."""
@@ -60,11 +62,20 @@ class _Copies(Checker):
     def _settled(self, semaphores: Buffer) -> None:
         def describe(where: str, count: int) -> Sequence[str]:
             thing = "signal" if self.starts[semaphores].name == "signal" else "copy"
-            return f"a {thing} on `{semaphores.name}` is never waited for.", f"{where} the kernel ends with its count at {count}.", f"Wait once for each {thing}, in this step or a later one."
+            return (
+                f"a {thing} on `{semaphores.name}` is never waited for.",
+                f"{where} the kernel ends with its count at {count}.",
+                f"Wait once for each {thing}, in this step or a later one.",
+            )
 
         if semaphores in self.starts:
             count = self.b.reduce("max", self.counts[semaphores].load(self.lanes, View.of(semaphores)))
-            self.forbid(semaphores, Fault(RaceError, self.starts[semaphores].source, describe), self.b.less(0, count), lambda: [count])
+            self.forbid(
+                semaphores,
+                Fault(RaceError, self.starts[semaphores].source, describe),
+                self.b.less(0, count),
+                lambda: [count],
+            )
 
     def rewrite(self) -> Program:
         placed, rest = place_blocks(self)
@@ -87,7 +98,9 @@ class _Copies(Checker):
                     )
 
                 busy = both(self.lanes.flag(self.b.apply("ne", shadow.load(self.lanes, view), 0)), used)
-                self.forbid((op, way, semaphores), Fault(RaceError, op.source, describe), self.lanes.ever(busy, view.shape))
+                self.forbid(
+                    (op, way, semaphores), Fault(RaceError, op.source, describe), self.lanes.ever(busy, view.shape)
+                )
 
     def _add(self, semaphore: View, amount: Atom) -> Atom:
         counts = self.counts[semaphore.buffer]
@@ -116,7 +129,11 @@ class _Copies(Checker):
 
         def describe(where: str, wanted: int, left: int) -> Sequence[str]:
             detail = f"{where} it waits for {wanted}{unit}, and `{semaphore.buffer.name}` will only ever reach {wanted + left}."
-            return "this wait can never end.", detail, "Start the copy, or signal, before the wait, on the same semaphore and with the same size."
+            return (
+                "this wait can never end.",
+                detail,
+                "Start the copy, or signal, before the wait, on the same semaphore and with the same size.",
+            )
 
         def land() -> None:
             for (_, _, semaphores), shadow in self.flights.items():

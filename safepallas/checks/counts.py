@@ -15,7 +15,12 @@ _UNLIKELY = 16
 
 
 def ragged_widths(program: Program) -> set[int]:
-    return {block.size for o in program.operands for block, size in zip(o.block, o.shape) if block.size and size % block.size}
+    return {
+        block.size
+        for o in program.operands
+        for block, size in zip(o.block, o.shape)
+        if block.size and size % block.size
+    }
 
 
 def _other_sizes(program: Program) -> set[int]:
@@ -48,7 +53,9 @@ def _counted_width(program: Program, op: Op, facts: Mapping[Var, Facts]) -> str 
         return None
     for number, (x, other) in enumerate((op.inputs, op.inputs[::-1])):
         width = _scales_by(op, number, of(other).widths)
-        if width and (number in moving or not program.typed or (width >= _UNLIKELY and width not in _other_sizes(program))):
+        if width and (
+            number in moving or not program.typed or (width >= _UNLIKELY and width not in _other_sizes(program))
+        ):
             return f"This divides a sum of the real lanes by {width}."
         if not isinstance(x, Const) or of(other).uniform:
             continue
@@ -62,12 +69,20 @@ def _counted_width(program: Program, op: Op, facts: Mapping[Var, Facts]) -> str 
 
 def _is_stored(program: Program, op: Op) -> bool:
     """Whether a count is a result or a divisor, rather than a position."""
-    homes = {other.view.buffer for other in walk(program.body) if other.name == "store" and other.inputs[1] is op.output}
+    homes = {
+        other.view.buffer for other in walk(program.body) if other.name == "store" and other.inputs[1] is op.output
+    }
     values: set[Atom] = {op.output}
     for other in walk(program.body):
-        if (other.name == "load" and other.view.buffer in homes) or (other.name in ("convert", "broadcast", "reshape") and other.inputs[0] in values):
+        if (other.name == "load" and other.view.buffer in homes) or (
+            other.name in ("convert", "broadcast", "reshape") and other.inputs[0] in values
+        ):
             values.add(other.output)
-        elif other.name in ("div", "store") and other.inputs[1] in values and (other.name == "div" or other.view.buffer in program.operand_of):
+        elif (
+            other.name in ("div", "store")
+            and other.inputs[1] in values
+            and (other.name == "div" or other.view.buffer in program.operand_of)
+        ):
             return True
     return False
 
@@ -75,5 +90,16 @@ def _is_stored(program: Program, op: Op) -> bool:
 def check_counts(program: Program, facts: Mapping[Var, Facts], errors: list[SafetyError]) -> None:
     for op in walk(program.body) if ragged_widths(program) else ():
         if detail := _counted_width(program, op, facts):
-            remedy = "Use `jnp.mean`, or count with `valid_shape` or `sp.size(axis)`." if program.typed else "Use `jnp.mean`, or the array's own size; a typed kernel has `valid_shape`."
-            errors.append(PaddingError("the block's width is not a count: at the edge, some of its lanes are absent.", op.source.line, detail, remedy))
+            remedy = (
+                "Use `jnp.mean`, or count with `valid_shape` or `sp.size(axis)`."
+                if program.typed
+                else "Use `jnp.mean`, or the array's own size; a typed kernel has `valid_shape`."
+            )
+            errors.append(
+                PaddingError(
+                    "the block's width is not a count: at the edge, some of its lanes are absent.",
+                    op.source.line,
+                    detail,
+                    remedy,
+                )
+            )

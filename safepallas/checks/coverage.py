@@ -38,7 +38,11 @@ class _Unwritten(Taint):
         return False
 
     def describe_output(self, name: str, where: str, position: str) -> Sequence[str]:
-        return f"part of `{name}` is never written.", f"{where}, `{position}` is left as it was.", _remedy(self.program, name)
+        return (
+            f"part of `{name}` is never written.",
+            f"{where}, `{position}` is left as it was.",
+            _remedy(self.program, name),
+        )
 
 
 def _gap(program: Program, operand: Operand, many: Sequence[Boxes | None], errors: list[SafetyError]) -> bool:
@@ -46,7 +50,9 @@ def _gap(program: Program, operand: Operand, many: Sequence[Boxes | None], error
     known = [boxes for boxes in many if boxes is not None]
     if not (cells := Cells(operand.shape, known)).tractable:
         return False
-    missed = np.asarray(sum((cells.total(boxes) for boxes in known), np.zeros([len(c) - 1 for c in cells.cuts], int)) == 0)
+    missed = np.asarray(
+        sum((cells.total(boxes) for boxes in known), np.zeros([len(c) - 1 for c in cells.cuts], int)) == 0
+    )
     if missed.any() and len(known) == len(many):
         name, blocked = operand.buffer.name, operand.buffer.space is not Space.GLOBAL
         stores = (op for op in walk(program.body) if op.name in WRITES and op.view.buffer is operand.buffer)
@@ -56,7 +62,9 @@ def _gap(program: Program, operand: Operand, many: Sequence[Boxes | None], error
                 f"part of `{name}` is never written.",
                 (operand if blocked else next(stores, operand)).source.line,
                 f"No program {'has a block that holds' if blocked else 'writes'} {describe_cell(name, cells.first(missed))}, and `{name}` has shape {operand.shape}.",
-                (f'Make the window reach every block, or make `{name}` an `InOut`.' if program.typed else grid) if blocked else _remedy(program, name),
+                (f"Make the window reach every block, or make `{name}` an `InOut`." if program.typed else grid)
+                if blocked
+                else _remedy(program, name),
             )
         )
     return not missed.any() or len(known) == len(many)
@@ -85,10 +93,20 @@ class _Unvisited(Visits):
         def describe(where: str, *cell: int) -> Sequence[str]:
             position = ", ".join(str(index * unit) for index, unit in zip(cell, self.units(operand)))
             remedy = f"Make `{name}` an `InOut`" if self.program.typed else "Alias the output to an input"
-            return f"part of `{name}` is never written.", f"No program has a block that holds `{name}[{position}]`.", f"Visit every block. Or: {remedy}, whose contents then stay."
+            return (
+                f"part of `{name}` is never written.",
+                f"No program has a block that holds `{name}[{position}]`.",
+                f"Visit every block. Or: {remedy}, whose contents then stay.",
+            )
 
         shape = seen.shape
-        self.forbid(operand, Fault(CoverageError, operand.source, describe), self.lanes.ever(missed, shape), lambda: self.first_lane(missed, shape), True)
+        self.forbid(
+            operand,
+            Fault(CoverageError, operand.source, describe),
+            self.lanes.ever(missed, shape),
+            lambda: self.first_lane(missed, shape),
+            True,
+        )
 
 
 def check_grid_coverage(program: Program, skeleton: Skeleton, errors: list[SafetyError]) -> list[Operand]:
@@ -100,7 +118,11 @@ def check_grid_coverage(program: Program, skeleton: Skeleton, errors: list[Safet
         elif operand.argument is None and 0 not in operand.shape:
             writes = [op for op in walk(program.body) if op.name in WRITES and op.view.buffer is operand.buffer]
             in_place = operand.buffer.space is Space.GLOBAL
-            many = [windows_of(program, skeleton, op) for op in writes] if in_place else [blocks_of(program, skeleton, operand)]
+            many = (
+                [windows_of(program, skeleton, op) for op in writes]
+                if in_place
+                else [blocks_of(program, skeleton, operand)]
+            )
             undecided += [] if _gap(program, operand, many, errors) else [operand]
     return undecided
 

@@ -21,7 +21,9 @@ def check_names(unchecked: Iterable[str], line: Line | None) -> frozenset[str]:
     """The checks that `unchecked=` turns off."""
     names = frozenset([unchecked] if isinstance(unchecked, str) else unchecked)
     if unknown := names - CHECKS:
-        raise SafetyError(f"`unchecked` names {listing(sorted(unknown))}.", line, f"The checks are {listing(sorted(CHECKS))}.")
+        raise SafetyError(
+            f"`unchecked` names {listing(sorted(unknown))}.", line, f"The checks are {listing(sorted(CHECKS))}."
+        )
     return names
 
 
@@ -53,7 +55,12 @@ class Checker(Asker):
         """Whether any guard was left."""
 
     def forbid(
-        self, question: Hashable, fault: Fault, failed: Atom, numbers: Callable[[], Sequence[Atom]] = tuple, costly: bool = False
+        self,
+        question: Hashable,
+        fault: Fault,
+        failed: Atom,
+        numbers: Callable[[], Sequence[Atom]] = tuple,
+        costly: bool = False,
     ) -> Answer:
         """Reports the fault if `failed` is true in some program. `costly` numbers are computed only then."""
         if is_const(failed, False):

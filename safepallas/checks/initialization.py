@@ -29,11 +29,21 @@ class _Unwritten(Taint):
 
     def describe_output(self, name: str, where: str, position: str) -> Sequence[str]:
         source, read, remedy = self._origin()
-        return f"`{name}` would hold a value computed from unwritten lanes of `{source}`.", f"{where} it reaches `{position}`.", read, remedy
+        return (
+            f"`{name}` would hold a value computed from unwritten lanes of `{source}`.",
+            f"{where} it reaches `{position}`.",
+            read,
+            remedy,
+        )
 
     def describe_decision(self, what: str, where: str) -> Sequence[str]:
         source, read, remedy = self._origin()
-        return f"an unwritten lane of `{source}` decides {what}.", f"{where} nothing has been stored there yet.", read, remedy
+        return (
+            f"an unwritten lane of `{source}` decides {what}.",
+            f"{where} nothing has been stored there yet.",
+            read,
+            remedy,
+        )
 
 
 def _unwritten(program: Program) -> list[Buffer]:
@@ -41,7 +51,11 @@ def _unwritten(program: Program) -> list[Buffer]:
     local = (op.view.buffer for op in walk(program.body) if op.name == "alloc" and not is_quiet(op))
     outputs = (operand.buffer for operand in program.outputs if operand.argument is None)
     read = {op.view.buffer for op in walk(program.body) if op.name in ("load", "atomic") and not is_quiet(op)}
-    return [b for b in (*program.scratch, *local, *outputs) if b in read and b.space not in (Space.REGISTER, Space.SEMAPHORE)]
+    return [
+        b
+        for b in (*program.scratch, *local, *outputs)
+        if b in read and b.space not in (Space.REGISTER, Space.SEMAPHORE)
+    ]
 
 
 def starts_afresh(program: Program) -> bool:
@@ -58,7 +72,9 @@ def check_initialization(program: Program, errors: list[SafetyError]) -> Program
         if buffer in _unwritten(program) and not is_clean(program, _Unwritten, [buffer]):
             read = _first_read(program, buffer)
             if read and is_clean(program.with_parallel(0), _Unwritten, [buffer]):
-                remedy = f"`sequential={tuple(parallel)!r}`" if program.typed else '"arbitrary" in `dimension_semantics`'
+                remedy = (
+                    f"`sequential={tuple(parallel)!r}`" if program.typed else '"arbitrary" in `dimension_semantics`'
+                )
                 errors.append(
                     RaceError(
                         f"parallel programs pass data to each other through `{buffer.name}`.",

@@ -20,7 +20,9 @@ def check_stores_to_inputs(program: Program, errors: list[SafetyError]) -> None:
         if operand.buffer in tables:
             detail = "Blocks are fetched ahead of the steps that use them, so the index map may see either value."
             remedy = "Keep what changes in a table or scratch of its own."
-            errors.append(RaceError(f"this writes to `{name}`, a table that an index map reads.", op.source.line, detail, remedy))
+            errors.append(
+                RaceError(f"this writes to `{name}`, a table that an index map reads.", op.source.line, detail, remedy)
+            )
         elif program.typed or not operand.table:
             if program.typed:
                 remedy = f"Annotate `{name}` as `{'Gmem' * (operand.buffer.space is Space.GLOBAL)}InOut`, or copy it to a `Scratch`."

@@ -18,7 +18,9 @@ def _short(program: Program, sources: Collection[object]) -> str:
     names: set[str] = set()
     for source in sources:
         op = program.definitions.get(source)  # type: ignore[call-overload]
-        names |= {source.name} if isinstance(source, Buffer) else {op.view.buffer.name} if op.views else op.params["short"]
+        names |= (
+            {source.name} if isinstance(source, Buffer) else {op.view.buffer.name} if op.views else op.params["short"]
+        )
     return listing(sorted(names))
 
 
@@ -52,7 +54,9 @@ class _Absent(Taint):
         return buffer in self.sources and negation(self.edges.get(buffer, True))
 
     def loaded(self, op: Op, mask: Atom) -> Predicate:
-        return op.output in self.sources and negation(both(self.lanes.truth(mask), inside(self.lanes, self.view(op.view))))
+        return op.output in self.sources and negation(
+            both(self.lanes.truth(mask), inside(self.lanes, self.view(op.view)))
+        )
 
     def on_mark(self, op: Op, x: Atom, where: Atom) -> list[Atom]:
         marked = op.output in self.sources and self.lanes.truth(where)

@@ -41,16 +41,26 @@ def overlap(program: Program, operand: Operand, accesses: Sequence[tuple[str, Bo
     if not (cells := Cells(operand.shape, [boxes for _, boxes in accesses])).tractable:
         return None
     # A cell's owners are all one if their variance is zero.
-    count, total, squares = (sum(cells.total(boxes, boxes.owners**power) for _, boxes in accesses) for power in range(3))
+    count, total, squares = (
+        sum(cells.total(boxes, boxes.owners**power) for _, boxes in accesses) for power in range(3)
+    )
     has = {kind: sum(cells.total(boxes) for own, boxes in accesses if own == kind) > 0 for kind in _CONFLICTS}
     raced = np.asarray((count * squares != total * total) & (has["store"] | (has["load"] & has["atomic"])))
     if not raced.any():
         return ()
     cell = cells.first(raced)
-    programs = {int(boxes.owners[i]): boxes.ids[i] for _, boxes in accesses for i in holding(boxes, cell)[[0, -1][: len(holding(boxes, cell))]]}
+    programs = {
+        int(boxes.owners[i]): boxes.ids[i]
+        for _, boxes in accesses
+        for i in holding(boxes, cell)[[0, -1][: len(holding(boxes, cell))]]
+    }
     one, other = (_name(program, ids) for ids in list(programs.values())[:2])
     name = operand.buffer.name
-    return f"parallel programs overlap in a write to `{name}`.", f"Both {one} and {other} have {describe_cell(name, cell)}.", _serialise(program)
+    return (
+        f"parallel programs overlap in a write to `{name}`.",
+        f"Both {one} and {other} have {describe_cell(name, cell)}.",
+        _serialise(program),
+    )
 
 
 def revisit(program: Program, operand: Operand, boxes: Boxes) -> tuple[str, ...]:
@@ -87,7 +97,9 @@ def check_grid_races(program: Program, skeleton: Skeleton, errors: list[SafetyEr
             if (boxes := blocks_of(program, skeleton, operand)) is None:
                 found = None
             elif 0 not in operand.shape:
-                found = (parallel and not only_atomics and overlap(program, operand, [("store", boxes)])) or revisit(program, operand, boxes)
+                found = (parallel and not only_atomics and overlap(program, operand, [("store", boxes)])) or revisit(
+                    program, operand, boxes
+                )
         elif parallel and not only_atomics and any(op.name in WRITES for op in ops):
             many = [(op.name, boxes) for op in ops if (boxes := windows_of(program, skeleton, op))]
             found = overlap(program, operand, many) if many else ()
@@ -140,12 +152,20 @@ class _Owners(Checker):
             return b.all_of(b.apply("ne", owners, 0), b.apply("ne", owners, me))
 
         def describe(where: str, *position: int) -> Sequence[str]:
-            detail = f"{where} lane {list(position)} of this access touches an element that another program has touched."
+            detail = (
+                f"{where} lane {list(position)} of this access touches an element that another program has touched."
+            )
             return f"parallel programs overlap in a write to `{name}`.", detail, _serialise(self.program)
 
         clashes = b.any_of(*(foreign(kind) for kind in _CONFLICTS[op.name] if (view.buffer, kind) in self.ledgers))
         raced = both(self.lanes.truth(b.broadcast(clashes, view.shape)), touched)
-        self.forbid(op, Fault(RaceError, op.source, describe), self.lanes.ever(raced, view.shape), lambda: self.first_lane(raced, view.shape), True)
+        self.forbid(
+            op,
+            Fault(RaceError, op.source, describe),
+            self.lanes.ever(raced, view.shape),
+            lambda: self.first_lane(raced, view.shape),
+            True,
+        )
         self.ledgers[view.buffer, op.name].store(self.lanes, view, b.select(foreign(op.name), -1, me), touched)
 
     def rewrite(self) -> Program:

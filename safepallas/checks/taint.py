@@ -19,7 +19,21 @@ from safepallas.checks.faults import Checker, Fault, check
 from safepallas.errors import SafetyError
 from safepallas.ir.blocks import at_end, at_visit_end, block_start, place_blocks, sequential
 from safepallas.ir.dims import ELEMENTWISE, MOVES, signature
-from safepallas.ir.program import BOOL, WRITES, Atom, Buffer, Op, Operand, Program, Shape, Space, Var, View, walk, written
+from safepallas.ir.program import (
+    BOOL,
+    WRITES,
+    Atom,
+    Buffer,
+    Op,
+    Operand,
+    Program,
+    Shape,
+    Space,
+    Var,
+    View,
+    walk,
+    written,
+)
 from safepallas.ir.source import Source
 
 
@@ -86,7 +100,9 @@ class Taint(Checker):
     def _write_back(self, operand: Operand) -> None:
         def locate(position: list[Atom]) -> list[Atom]:
             offsets = dict(zip(operand.kept_dims, position))
-            return [self.b.add(block_start(self.b, block), offsets.get(dim, 0)) for dim, block in enumerate(operand.block)]
+            return [
+                self.b.add(block_start(self.b, block), offsets.get(dim, 0)) for dim, block in enumerate(operand.block)
+            ]
 
         buffer = operand.buffer
         bad = both(self.contents(View.of(buffer)), self.edges.get(buffer, True))
@@ -118,7 +134,9 @@ class Taint(Checker):
         scratch, ledgers = list(placed.scratch), list(placed.ledgers)
         for buffer in (*(operand.buffer for operand in placed.operands), *placed.scratch):
             operand = placed.operand_of.get(buffer)
-            if buffer not in self.reached or (operand and operand.result is None and buffer not in self.program.mutable):
+            if buffer not in self.reached or (
+                operand and operand.result is None and buffer not in self.program.mutable
+            ):
                 continue
             if operand and buffer.space is Space.GLOBAL:
                 ledgers += [self._shadow(buffer)] if buffer in self.sources else []
@@ -134,7 +152,9 @@ class Taint(Checker):
             if operand.buffer.space is not Space.GLOBAL:
                 self.b.when(at_visit_end(self.b, placed, operand, 1), partial(self._write_back, operand))
         ending = [operand for operand in tracked if operand.buffer.space is Space.GLOBAL]
-        return self.result(scratch=tuple(scratch), ledgers=tuple(ledgers), epilogue=self.after_grid(map(self._write_back, ending)))
+        return self.result(
+            scratch=tuple(scratch), ledgers=tuple(ledgers), epilogue=self.after_grid(map(self._write_back, ending))
+        )
 
     def on_alloc(self, op: Op) -> None:
         self.copy(op, ())
@@ -145,7 +165,9 @@ class Taint(Checker):
 
     def _steering(self, op: Op, mask: Atom) -> None:
         enabled = self.lanes.truth(mask)
-        self.decides(op, "an index", both(either(*(self.of(span.start) for span in op.view.spans)), enabled), mask.shape)
+        self.decides(
+            op, "an index", both(either(*(self.of(span.start) for span in op.view.spans)), enabled), mask.shape
+        )
 
     def loaded(self, op: Op, mask: Atom) -> Predicate:
         """Taint that a load makes, beyond what the buffer holds."""
@@ -231,7 +253,9 @@ class Taint(Checker):
         return either(*found)
 
 
-def trace_each(program: Program, kind: type[Taint], groups: Sequence[Collection[object]], errors: list[SafetyError]) -> Program:
+def trace_each(
+    program: Program, kind: type[Taint], groups: Sequence[Collection[object]], errors: list[SafetyError]
+) -> Program:
     """Tracks all the sources at once and, only if that finds something, each group apart, to say which it was."""
     together = [source for group in groups for source in group]
     if not together:

@@ -38,7 +38,10 @@ class Visits(Checker):
         """Called after the grid."""
 
     def _visit(self, operand: Operand, ledger: Buffer) -> None:
-        spans = (Span(block.index, 1) if block.aligned else Span(block_start(self.b, block), block.size) for block in operand.block)
+        spans = (
+            Span(block.index, 1) if block.aligned else Span(block_start(self.b, block), block.size)
+            for block in operand.block
+        )
         view = View(ledger, tuple(spans))
         within = self.lanes.mask(inside(self.lanes, view), view.shape)
         self.arrive(operand, self.b.select(within, self.b.load(view, quiet=True), 0))

@@ -15,24 +15,38 @@ class _Batch(Rewriter):
         taken = sum(axis.name.startswith("vmap") for axis in program.axes)
         self.axis = Axis(f"vmap{taken or ''}", size, Var((), INT), parallel=True)
         self.size = size
-        self.mapped = {o.buffer for o in program.operands if o.result is not None or (not o.constant and batched[o.argument or 0])}
-        whole = (o.buffer for o in program.operands if o.buffer in self.mapped and (o.table or o.buffer.space is Space.GLOBAL))
+        self.mapped = {
+            o.buffer for o in program.operands if o.result is not None or (not o.constant and batched[o.argument or 0])
+        }
+        whole = (
+            o.buffer
+            for o in program.operands
+            if o.buffer in self.mapped and (o.table or o.buffer.space is Space.GLOBAL)
+        )
         self.grown = {buffer: replace(buffer, shape=(size, *buffer.shape)) for buffer in whole}
 
     def view(self, view: View) -> View:
         view = super().view(view)
-        return View(self.grown[view.buffer], (Span(self.axis.id, None), *view.spans)) if view.buffer in self.grown else view
+        return (
+            View(self.grown[view.buffer], (Span(self.axis.id, None), *view.spans))
+            if view.buffer in self.grown
+            else view
+        )
 
     def _operand(self, operand: Operand) -> Operand:
         if operand.buffer not in self.mapped:
             return operand
         grown = self.grown.get(operand.buffer)
         block = BlockDim(self.size, unit=self.size) if grown else BlockDim(1, self.axis.id, squeezed=True)
-        return replace(operand, buffer=grown or operand.buffer, shape=(self.size, *operand.shape), block=(block, *operand.block))
+        return replace(
+            operand, buffer=grown or operand.buffer, shape=(self.size, *operand.shape), block=(block, *operand.block)
+        )
 
     def rewrite(self) -> Program:
         self.run(self.program.body)
-        return self.result(operands=list(map(self._operand, self.program.operands)), axes=(self.axis, *self.program.axes))
+        return self.result(
+            operands=list(map(self._operand, self.program.operands)), axes=(self.axis, *self.program.axes)
+        )
 
 
 def batch(program: Program, size: int, batched: Sequence[bool]) -> Program:

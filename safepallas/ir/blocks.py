@@ -55,7 +55,9 @@ def at_visit_end(b: Builder, program: Program, operand: Operand, direction: int)
     replay, axes = _Replay(program), [axis for axis in sequential(program) if axis.size != 1]
     replay.b, source = b, b.source
     for number, axis in enumerate(axes):  # the ids of the neighbouring step, by carrying
-        wrapped = b.select(at_end(b, [axis], direction), 0 if direction > 0 else last_id(axis), b.add(axis.id, direction))
+        wrapped = b.select(
+            at_end(b, [axis], direction), 0 if direction > 0 else last_id(axis), b.add(axis.id, direction)
+        )
         replay.env[axis.id] = b.select(at_end(b, axes[number + 1 :], direction), wrapped, axis.id)
     indices = [dim.index for dim in operand.block]
     replay.run(computing(program, indices))

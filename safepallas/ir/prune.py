@@ -8,11 +8,28 @@ from dataclasses import replace
 
 from safepallas.ir.program import WRITES, Atom, Buffer, Op, Program, Var, walk
 
-EFFECTS = frozenset({"check", "guard", "assert", "require_multiple", "decides", "print", "signal", "wait", "prng_seed", "prng_bits", "effect"})
+EFFECTS = frozenset(
+    {
+        "check",
+        "guard",
+        "assert",
+        "require_multiple",
+        "decides",
+        "print",
+        "signal",
+        "wait",
+        "prng_seed",
+        "prng_bits",
+        "effect",
+    }
+)
 
 
 def needed(
-    ops: Sequence[Op], is_root: Callable[[Op], bool], values: Iterable[Atom] = (), stop: Callable[[Op], bool] | None = None
+    ops: Sequence[Op],
+    is_root: Callable[[Op], bool],
+    values: Iterable[Atom] = (),
+    stop: Callable[[Op], bool] | None = None,
 ) -> set[Op]:
     """The roots, and each op that they or `values` depend on through data, memory or control, short of `stop`."""
     makers: dict[object, list[Op]] = defaultdict(list)

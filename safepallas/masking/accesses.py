@@ -68,7 +68,9 @@ class Accesses(Asker):
                 shadows += (made := self.memory.declare(buffer, partial(steady, values_of(real(own or {}))), own))
                 start = self._input_facts(operand) if operand and operand.argument is not None else None
                 if made:
-                    first = at_visit_end(self.b, placed, operand, -1) if operand else at_end(self.b, sequential(placed), -1)
+                    first = (
+                        at_visit_end(self.b, placed, operand, -1) if operand else at_end(self.b, sequential(placed), -1)
+                    )
                     self.b.when(first, partial(self.memory.reset, buffer, start))
                 else:
                     self.memory.reset(buffer, start)
@@ -128,10 +130,16 @@ class Accesses(Asker):
         elif operand := self.program.operand_of.get(buffer):
             whole = self._input_facts(operand)
             pairs = [(along, seen_through(self.lanes, p, view)) for along, p in whole.extents.items()]
-            facts = self.memory.viewed(replace(whole, data=not operand.constant and buffer not in self.program.mutable), pairs, view)
+            facts = self.memory.viewed(
+                replace(whole, data=not operand.constant and buffer not in self.program.mutable), pairs, view
+            )
         else:
             facts = Facts(uniform=False)
-        windows = (({along}, inside_along(self.lanes, view, dim)) for dim, along in enumerate(view.lane_dims) if along is not None)
+        windows = (
+            ({along}, inside_along(self.lanes, view, dim))
+            for dim, along in enumerate(view.lane_dims)
+            if along is not None
+        )
         asked = ((dims_of(part), part) for part in parts_of(self.lanes.truth(mask)))
         found = meet(facts.extents, enabled, extents(windows), extents(asked))
         updates = {value: Update(view)} if buffer in self.program.mutable else {}
@@ -143,7 +151,9 @@ class Accesses(Asker):
         view, facts, is_copy = self.view(op.view), self.of(op.inputs[1]), len(op.views) > 1
         atomic = op.name == "atomic"
         enabled = self._enabled(op, lambda index: atomic or bool(index.shape))
-        old, update = next(((old, u) for old, u in facts.updates.items() if u.view == view and old.shape == value.shape), (None, None))
+        old, update = next(
+            ((old, u) for old, u in facts.updates.items() if u.view == view and old.shape == value.shape), (None, None)
+        )
         present = real(meet(enabled, facts.extents))
         if facts.averaged and (update or atomic):
             self._refuse_mean_of_means(view)
@@ -153,7 +163,9 @@ class Accesses(Asker):
             enabled, update = meet(enabled, facts.extents), Update(view, {}, frozenset(range(len(view.shape))))
         elif old is not None and update:
             value = self.masked(value, self.memory.must_keep(view, update), old, "an update keeps the old value")
-        self.overhangs |= present is not True and both(negation(inside(self.lanes, view)), self.lanes.truth(mask)) is not False
+        self.overhangs |= (
+            present is not True and both(negation(inside(self.lanes, view)), self.lanes.truth(mask)) is not False
+        )
         mask = mask if is_copy else self._narrowed(mask, real(enabled))
         self.copy(op, [mask, value, self.lanes.mask(is_copy or present, value.shape)])
         if view.buffer in self.memory.shadows:

@@ -11,7 +11,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from safepallas.analysis.lanes import Lanes
-from safepallas.analysis.predicates import Flag, Predicate, both, dims_of, either, implies, literals, parts_of, values_of
+from safepallas.analysis.predicates import (
+    Flag,
+    Predicate,
+    both,
+    dims_of,
+    either,
+    implies,
+    literals,
+    parts_of,
+    values_of,
+)
 from safepallas.analysis.regions import Shadow, placed_by, seen_through
 from safepallas.ir.program import INT, Buffer, Space, Var, View
 from safepallas.masking.facts import NO_DIMS, Dims, Extents, Facts, Update, extents, real, renumber
@@ -96,10 +106,15 @@ class Contents:
         self._steady[buffer] = steady
         if edges is not None:
             self._edges[buffer] = edges
-        summary, space = self.assumed.get(buffer, Summary()), Space.BLOCK if buffer.space is Space.GLOBAL else buffer.space
+        summary, space = (
+            self.assumed.get(buffer, Summary()),
+            Space.BLOCK if buffer.space is Space.GLOBAL else buffer.space,
+        )
         varies = frozenset().union(*(write.varies for write in summary.writes))
         self.shadows[buffer] = {
-            along: Shadow(buffer, along | varies, INT, space) for along in summary.shortened if not summary.is_exact(along)
+            along: Shadow(buffer, along | varies, INT, space)
+            for along in summary.shortened
+            if not summary.is_exact(along)
         }
         return [shadow.buffer for shadow in self.shadows[buffer].values()]
 
@@ -133,7 +148,9 @@ class Contents:
         to = _lane_dims(view)
         found = extents((renumber(along, to), p) for along, p in pairs)
         data = both(facts.data, real(found))
-        return replace(facts, extents=found, data=data, data_dims=renumber(facts.data_dims, to), filled=renumber(facts.filled, to))
+        return replace(
+            facts, extents=found, data=data, data_dims=renumber(facts.data_dims, to), filled=renumber(facts.filled, to)
+        )
 
     def _if_steady(self, p: Predicate, view: View) -> Predicate | None:
         placed = placed_by(self.lanes, p, view)
@@ -147,7 +164,9 @@ class Contents:
         for along, p in update.others.items():
             for part in parts_of(p):
                 placed, own = self._if_steady(part, view), renumber(along, _buffer_dims(view))
-                dropped = view.buffer not in self._edges or (placed is not None and implies(real(self._edges[view.buffer]), placed))
+                dropped = view.buffer not in self._edges or (
+                    placed is not None and implies(real(self._edges[view.buffer]), placed)
+                )
                 if placed is None or not dropped or not summary.always(own, placed):
                     kept.append(part)
         return both(*kept)
@@ -159,7 +178,9 @@ class Contents:
         touches = renumber(update.touches, to) if update else NO_DIMS
         varies = {dim for dim in range(len(view.spans)) if not view.spans_all(dim)} | renumber(dims_of(where), to)
         varies |= {dim for along, p in given.items() for dim in renumber(dims_of(p), to) - along}
-        write = Write(frozenset((along, self._if_steady(p, view)) for along, p in given.items()), kind, touches, frozenset(varies))
+        write = Write(
+            frozenset((along, self._if_steady(p, view)) for along, p in given.items()), kind, touches, frozenset(varies)
+        )
         self._note(buffer, write, facts, to)
 
         summary = self.assumed.get(buffer, Summary())

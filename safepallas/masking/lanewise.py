@@ -75,7 +75,11 @@ class Lanewise(Accesses):
             data_dims=union(facts.data_dims for facts in given if facts.data is not False),
             origins=union(facts.origins for facts in given),
             filled=union(facts.filled for facts in given),
-            scanned=frozenset(d for d in union(f.scanned for f in short) if all(d in f.scanned or d not in union(f.extents) for f in short)),
+            scanned=frozenset(
+                d
+                for d in union(f.scanned for f in short)
+                if all(d in f.scanned or d not in union(f.extents) for f in short)
+            ),
             updates=updates,
             count=given[0].count if op.name == "convert" else None,
             widths=union(facts.widths for facts in given),
@@ -128,7 +132,9 @@ class Lanewise(Accesses):
             return True
         shape = op.output.shape
         missed = both(picked, negation(part))
-        answer = self.ask((op, along, picked == self.lanes.truth(self.read(op.inputs[0]))), lambda: self.lanes.ever(missed, shape))
+        answer = self.ask(
+            (op, along, picked == self.lanes.truth(self.read(op.inputs[0]))), lambda: self.lanes.ever(missed, shape)
+        )
         if not answer.possible:
             return True
         if answer.witness or self.program.typed or along in condition.extents or self.answers is None:
@@ -143,7 +149,9 @@ class Lanewise(Accesses):
         for number, picked in ((1, truth), (2, negation(truth))):
             facts = given[number]
             fills = {
-                part: self._fills(op, condition, along, part, picked) for along, p in facts.extents.items() for part in parts_of(p)
+                part: self._fills(op, condition, along, part, picked)
+                for along, p in facts.extents.items()
+                for part in parts_of(p)
             }
             cured |= {part: fill for part, fill in fills.items() if fill is True}
             filled |= union(along for along, p in facts.extents.items() if any(fills[part] for part in parts_of(p)))
@@ -153,7 +161,9 @@ class Lanewise(Accesses):
 
     def _cure(self, facts: Facts, fills: dict[Predicate, Predicate]) -> Facts:
         def cure(old: Extents) -> Extents:
-            return extents((along, either(part, fills.get(part, False))) for along, p in old.items() for part in parts_of(p))
+            return extents(
+                (along, either(part, fills.get(part, False))) for along, p in old.items() for part in parts_of(p)
+            )
 
         updates = {old: replace(update, others=cure(update.others)) for old, update in facts.updates.items()}
         return replace(facts, extents=cure(facts.extents), updates=updates)
@@ -184,14 +194,22 @@ class Lanewise(Accesses):
             picks = [dim for dim in range(len(x.shape)) if dim not in kept]
             for along, p in facts.extents.items():
                 p = negation(self.lanes.somewhere(negation(p), x.shape, picks))
-                found = meet(found, {frozenset(kept[d] for d in along if d in kept): self.lanes.relabel(p, kept, op.output.shape)})
+                found = meet(
+                    found,
+                    {frozenset(kept[d] for d in along if d in kept): self.lanes.relabel(p, kept, op.output.shape)},
+                )
         if len(given) == 1 and first.data == real(first.extents):
             data = real(found)
         else:
             data = both(move(self.lanes, new, [facts.data for facts in given]), real(found))
         count = first.count if op.name in ("broadcast", "reshape") else None
         if count:
-            count = replace(count, lanes=self.b.append(replace(new, inputs=(count.lanes,), outputs=(Var(op.output.shape, count.lanes.dtype),)))[0])
+            count = replace(
+                count,
+                lanes=self.b.append(
+                    replace(new, inputs=(count.lanes,), outputs=(Var(op.output.shape, count.lanes.dtype),))
+                )[0],
+            )
         reshaped = first.updates.items() if op.name == "reshape" else ()
         self.facts[op.output] = Facts(
             extents=found,

@@ -33,9 +33,13 @@ def _window(name: str, index: slice, size: int, wanted: int | None) -> pl.Slice:
     try:
         start, stop, step = index.indices(size)
     except TypeError:
-        raise RefTypeError(f"a slice of `{name}` has traced bounds.", calling_line(), "Write `sp.ds(start, size)`, with a static size.") from None
+        raise RefTypeError(
+            f"a slice of `{name}` has traced bounds.", calling_line(), "Write `sp.ds(start, size)`, with a static size."
+        ) from None
     if step < 0:
-        raise RefTypeError(f"a slice of `{name}` has a negative step.", calling_line(), "Load it forwards and `jnp.flip` the value.")
+        raise RefTypeError(
+            f"a slice of `{name}` has a negative step.", calling_line(), "Load it forwards and `jnp.flip` the value."
+        )
     if index.stop is not None and index.stop > size:
         start = index.start if index.start is not None and index.start > size else start
         stop = index.stop if len(range(start, index.stop, step)) == wanted or start >= size > 0 else stop
@@ -45,7 +49,9 @@ def _window(name: str, index: slice, size: int, wanted: int | None) -> pl.Slice:
 def _one_index(name: str, index: Any, size: int) -> Any:
     if isinstance(index, pl.Slice):
         return index
-    if not isinstance(index, jax.Array | np.ndarray | np.generic | int | list) or not is_int(jnp.result_type(np.asarray(index) if isinstance(index, list) else index)):
+    if not isinstance(index, jax.Array | np.ndarray | np.generic | int | list) or not is_int(
+        jnp.result_type(np.asarray(index) if isinstance(index, list) else index)
+    ):
         raise RefTypeError(
             f"`{name}` cannot be indexed by {getattr(index, 'dtype', type(index).__name__)}.",
             calling_line(),
@@ -55,7 +61,9 @@ def _one_index(name: str, index: Any, size: int) -> Any:
         return index
     index = np.asarray(index)
     if (abs(index.astype(float)) >= 2**31).any():
-        raise OutOfBoundsError(f"this index is outside `{name}`.", calling_line(), f"It is {index.max()}, and `{name}` has {size}.")
+        raise OutOfBoundsError(
+            f"this index is outside `{name}`.", calling_line(), f"It is {index.max()}, and `{name}` has {size}."
+        )
     index = np.where((-size <= index) & (index < 0), index + size, index).astype(np.int32)
     return index if index.shape else int(index)
 
@@ -66,7 +74,11 @@ def index_layer(name: str, shape: Shape, index: Any, value_shape: Shape | None =
     used = sum(item is not None and item is not ... for item in given)
     dots = [place for place, item in enumerate(given) if item is ...] or [len(given)]
     if used > len(shape) or len(dots) > 1:
-        raise ShapeError(f"`{name}` is given {used} indices, and has {len(shape)} dimensions.", calling_line(), f"Its shape is {shape}: an axis whose block is None is dropped.")
+        raise ShapeError(
+            f"`{name}` is given {used} indices, and has {len(shape)} dimensions.",
+            calling_line(),
+            f"Its shape is {shape}: an axis whose block is None is dropped.",
+        )
     given[dots[0] : dots[0] + 1] = [slice(None)] * (len(shape) - used)
     if all(isinstance(item, slice) and item == slice(None) for item in given):
         return None
@@ -78,18 +90,33 @@ def index_layer(name: str, shape: Shape, index: Any, value_shape: Shape | None =
         for dim, (item, size) in enumerate(zip(real, shape))
     ]
     if any(isinstance(item, pl.Slice) and item.is_dynamic_size for item in indices):
-        raise RefTypeError(f"a window of `{name}` has a traced size.", calling_line(), "Use the largest size, and pass mask= to say which lanes count.")
+        raise RefTypeError(
+            f"a window of `{name}` has a traced size.",
+            calling_line(),
+            "Use the largest size, and pass mask= to say which lanes count.",
+        )
 
     def result_shape(items: Sequence[Any]) -> Shape:
         sizes = [operator.index(item.size) if isinstance(item, pl.Slice) else 1 for item in indices]
-        stand_ins = (None if i is None else slice(None) if isinstance(i, pl.Slice) else np.broadcast_to(0, jnp.shape(i)) for i in items)
+        stand_ins = (
+            None if i is None else slice(None) if isinstance(i, pl.Slice) else np.broadcast_to(0, jnp.shape(i))
+            for i in items
+        )
         try:
             return np.empty(sizes, [])[tuple(stand_ins)].shape
         except IndexError:
-            raise ShapeError(f"the index arrays for `{name}` do not broadcast together.", calling_line(), "Give them shapes that do, as in `rows[:, None], columns`.") from None
+            raise ShapeError(
+                f"the index arrays for `{name}` do not broadcast together.",
+                calling_line(),
+                "Give them shapes that do, as in `rows[:, None], columns`.",
+            ) from None
 
     remaining = iter(indices)
-    return Layer(tuple(indices), result_shape([None if item is None else next(remaining) for item in given]), result_shape(indices))
+    return Layer(
+        tuple(indices),
+        result_shape([None if item is None else next(remaining) for item in given]),
+        result_shape(indices),
+    )
 
 
 def _new_dims(layer: Layer) -> list[int]:
@@ -130,12 +157,16 @@ def storable(name: str, value: Any, dtype: np.dtype) -> Any:
         raise RefTypeError(f"only a value can be stored to `{name}`, and this is {value!r}.", calling_line(), remedy)
     own = jax.typeof(value) if not isinstance(value, int) or isinstance(value, bool) else jax.typeof(0)
     number = isinstance(value, int | float)
-    exact = number and not is_float(dtype) and np.isfinite(float(value)) and float(np.array(value).astype(dtype)) == value
+    exact = (
+        number and not is_float(dtype) and np.isfinite(float(value)) and float(np.array(value).astype(dtype)) == value
+    )
     weak = own.weak_type and not number and is_int(own.dtype) and dtype != bool
     same_kind = is_float(dtype) and (number or (is_float(own.dtype) and (own.dtype.kind != "c" or dtype.kind == "c")))
     if not (exact or weak or same_kind or (own.dtype == dtype and not number)):
         remedy = f"Stores cast between floats only. Write `.astype({name}.dtype)`, or change the ref's dtype."
-        raise RefTypeError(f"`{name}` holds {dtype}, and this value is {value if number else own.dtype}.", calling_line(), remedy)
+        raise RefTypeError(
+            f"`{name}` holds {dtype}, and this value is {value if number else own.dtype}.", calling_line(), remedy
+        )
     return jnp.asarray(np.array(value).astype(dtype) if number else value).astype(dtype)
 
 
@@ -143,21 +174,41 @@ def _fitted(name: str, what: str, x: Any, shape: Shape) -> Any:
     extra = jnp.ndim(x) - len(shape)
     x = x.reshape(x.shape[extra:]) if extra > 0 and set(x.shape[:extra]) == {1} else x
     if jnp.ndim(x) > len(shape) or any(own not in (1, size) for own, size in zip(jnp.shape(x)[::-1], shape[::-1])):
-        raise ShapeError(f"this {what} has shape {jnp.shape(x)}, and its place in `{name}` has {shape}.", calling_line(), "Make the shapes equal, or such that it broadcasts.")
+        raise ShapeError(
+            f"this {what} has shape {jnp.shape(x)}, and its place in `{name}` has {shape}.",
+            calling_line(),
+            "Make the shapes equal, or such that it broadcasts.",
+        )
     return jnp.broadcast_to(x, shape)
 
 
-def access(kind: str, buffer: Buffer | None, raw: Any, layers: Sequence[Any], shape: Shape, value: Any, mask: Any, other: Any) -> Any:
+def access(
+    kind: str, buffer: Buffer | None, raw: Any, layers: Sequence[Any], shape: Shape, value: Any, mask: Any, other: Any
+) -> Any:
     """Accesses a typed kernel's `buffer`, or else a `raw` ref. `kind` is "load", "store", "swap" or an atomic's."""
     name, dtype = (buffer.name, buffer.dtype) if buffer else ("the ref", raw.dtype)
     if mask is not None and jnp.result_type(mask) != bool:
-        raise RefTypeError(f"a mask for `{name}` must be bool, and this one is {jnp.result_type(mask)}.", calling_line(), "Compare it: `mask != 0`.")
+        raise RefTypeError(
+            f"a mask for `{name}` must be bool, and this one is {jnp.result_type(mask)}.",
+            calling_line(),
+            "Compare it: `mask != 0`.",
+        )
     if (kind in ("and", "or", "xor") and is_float(dtype)) or (kind == "sum" and dtype == bool):
-        raise RefTypeError(f"this atomic is not defined for `{name}`, which holds {dtype}.", calling_line(), "Use an integer ref.")
-    value, other = (None if x is None and (which or kind == "load") else storable(name, x, dtype) for which, x in enumerate((value, other)))
+        raise RefTypeError(
+            f"this atomic is not defined for `{name}`, which holds {dtype}.", calling_line(), "Use an integer ref."
+        )
+    value, other = (
+        None if x is None and (which or kind == "load") else storable(name, x, dtype)
+        for which, x in enumerate((value, other))
+    )
     plain = layers[-1].plain_shape if layers and isinstance(layers[-1], Layer) else shape
-    operands = (None if x is None else _fitted(name, what, x, shape).reshape(plain) for what, x in (("value", value), ("mask", mask), ("`other`", other)))
-    leaves, tree = jax.tree.flatten((raw, [layer.indices if isinstance(layer, Layer) else layer for layer in layers], *operands))
+    operands = (
+        None if x is None else _fitted(name, what, x, shape).reshape(plain)
+        for what, x in (("value", value), ("mask", mask), ("`other`", other))
+    )
+    leaves, tree = jax.tree.flatten(
+        (raw, [layer.indices if isinstance(layer, Layer) else layer for layer in layers], *operands)
+    )
     result = (plain, dtype) if kind in ("load", "swap") else None
     outputs = access_p.bind(*leaves, kind=kind, buffer=buffer, tree=tree, result=result)
     return outputs[0].reshape(shape) if outputs else None

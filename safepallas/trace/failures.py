@@ -56,7 +56,9 @@ def store_to_value(value: Any, frames: list[FrameType], line: Line | None) -> Re
     name, ref = _name_of(value, frames), _loaded_from(value, frames)
     subject = f"`{name}`" if name else "this"
     origin = f", loaded from `{ref}`" if ref else ""
-    remedy = f"Store to the ref itself, as in `{ref or 'ref'}[index] = ...`, or take a view with `{ref or 'ref'}.at[index]`."
+    remedy = (
+        f"Store to the ref itself, as in `{ref or 'ref'}[index] = ...`, or take a view with `{ref or 'ref'}.at[index]`."
+    )
     return RefTypeError(f"only a ref can be stored to, and {subject} is a value{origin}.", line, remedy)
 
 
@@ -79,8 +81,15 @@ def _clipped_store(frames: list[FrameType], line: Line | None) -> SafetyError | 
             for dim, (item, size) in enumerate(zip(index if isinstance(index, tuple) else (index,), ref.shape)):
                 if isinstance(item, slice) and item.stop is not None and item.stop > size:
                     name = _name_of(ref, frames) or "the ref"
-                    detail = f"Along dimension {dim} the window is {item.start or 0}:{item.stop}, and `{name}` has {size}."
-                    return OutOfBoundsError(f"this write runs past the end of `{name}`.", line, detail, f"Make `{name}` larger, or store less.")
+                    detail = (
+                        f"Along dimension {dim} the window is {item.start or 0}:{item.stop}, and `{name}` has {size}."
+                    )
+                    return OutOfBoundsError(
+                        f"this write runs past the end of `{name}`.",
+                        line,
+                        detail,
+                        f"Make `{name}` larger, or store less.",
+                    )
     return None
 
 
@@ -91,11 +100,17 @@ def _translate(error: Exception, fallback: Line | None) -> SafetyError | None:
     if "Invalid shape for" in text and (clipped := _clipped_store(frames, line)):
         return clipped
     if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError):
-        return SafetyError("Python needs a value here that only the running kernel has.", line, "Use `when` for `if`, `loop` for `for`, and `ds` for a slice.")
+        return SafetyError(
+            "Python needs a value here that only the running kernel has.",
+            line,
+            "Use `when` for `if`, `loop` for `for`, and `ds` for a slice.",
+        )
     refs = (frame.f_locals.get(key) for frame in frames for key in ("ref", "ref_or_view", "tracer"))
     name = next((name for ref in refs if ref is not None and (name := _name_of(ref, frames))), None)
     summary = (f"with `{name}`: " if name else "") + text.split("\n")[0]
-    if isinstance(error, TypeError | AttributeError) and re.search(r"'AbstractRef' object has no attribute|unsupported operand.*Tracer", text):
+    if isinstance(error, TypeError | AttributeError) and re.search(
+        r"'AbstractRef' object has no attribute|unsupported operand.*Tracer", text
+    ):
         return RefTypeError("a ref is used as a value.", line, _LOAD_FIRST)
     return next((kind(summary, line, remedy) for pattern, kind, remedy in _KINDS if re.search(pattern, text)), None)
 

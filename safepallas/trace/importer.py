@@ -35,7 +35,9 @@ class Importer:
 
     def within(self, eqn: Any, *functions: str) -> bool:
         """Whether one of these functions of JAX made the equation."""
-        return any(name in functions for name in self._library_calls) or Source(eqn.source_info.traceback).inside(*functions)
+        return any(name in functions for name in self._library_calls) or Source(eqn.source_info.traceback).inside(
+            *functions
+        )
 
     def _captured(self, value: Any, aval: Any) -> Atom:
         if isinstance(value, jax.core.Tracer) or isinstance(aval, jax.ref.AbstractRef):

@@ -85,7 +85,9 @@ def _reinterpret(im: Importer, x: Atom, transform: Any) -> tuple[Atom, Callable[
     """Applies a ref's reshape, transpose or bitcast to its contents. Also returns the way back."""
     b = im.b
     if hasattr(transform, "permutation"):
-        return b.transpose(x, transform.permutation), lambda y: b.transpose(y, map(int, np.argsort(transform.permutation)))
+        return b.transpose(x, transform.permutation), lambda y: b.transpose(
+            y, map(int, np.argsort(transform.permutation))
+        )
     if hasattr(transform, "dtype"):
         return im.call(_jax.bitcast_to(transform.dtype), x), lambda y: im.call(_jax.bitcast_to(x.dtype), y)
     if hasattr(transform, "shape"):
@@ -141,7 +143,14 @@ class Place:
 
 
 def _access(
-    im: Importer, eqn: Any, kind: str, buffer: Buffer, layers: Any, value: Any = None, mask: Any = None, other: Any = None
+    im: Importer,
+    eqn: Any,
+    kind: str,
+    buffer: Buffer,
+    layers: Any,
+    value: Any = None,
+    mask: Any = None,
+    other: Any = None,
 ) -> list[Atom]:
     place, mask = Place(im, buffer, layers), TRUE if mask is None else mask
     if any(span.length for span in place.view.spans):
@@ -230,7 +239,9 @@ def _copy_views(im: Importer, eqn: Any, leaves: Sequence[Any]) -> tuple[View, Vi
     shape = tuple(map(min, *(view.shape for view in views))) if views[0].shape else ()
     mask: Atom = TRUE
     for number, view in enumerate(views):
-        spans = [span if dim is None else span._replace(size=shape[dim]) for span, dim in zip(view.spans, view.lane_dims)]
+        spans = [
+            span if dim is None else span._replace(size=shape[dim]) for span, dim in zip(view.spans, view.lane_dims)
+        ]
         views[number] = View(view.buffer, tuple(spans))
         lengths = [(dim, span.length) for span, dim in zip(spans, view.lane_dims) if span.length and dim is not None]
         mask = b.all_of(mask, *(b.less(b.iota(shape, dim), length) for dim, length in lengths))

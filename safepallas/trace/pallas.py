@@ -34,15 +34,26 @@ def _axes(im: Importer, eqn: Any, source: Source) -> list[Operand]:
     mapping, tables = eqn.params["grid_mapping"], []
     semantics = getattr(eqn.params["compiler_params"], "dimension_semantics", None) or ["arbitrary"] * len(mapping.grid)
     if len(semantics) != len(mapping.grid):
-        raise ShapeError(f"`dimension_semantics` has {len(semantics)} entries, and the grid {len(mapping.grid)} axes.", source.line, "Give one for each axis.")
+        raise ShapeError(
+            f"`dimension_semantics` has {len(semantics)} entries, and the grid {len(mapping.grid)} axes.",
+            source.line,
+            "Give one for each axis.",
+        )
     for number, (size, kind) in enumerate(zip(mapping.grid, semantics)):
-        name, kind = str(mapping.grid_names[number]) if mapping.grid_names else f"axis{number}", getattr(kind, "value", kind)
+        name, kind = (
+            str(mapping.grid_names[number]) if mapping.grid_names else f"axis{number}",
+            getattr(kind, "value", kind),
+        )
         if kind not in ("parallel", "arbitrary", None):
             raise Unsupported("several cores")
         axis = Axis(name, size if isinstance(size, int) else None, Var((), INT), kind == "parallel")
         if axis.size is None:
-            table = Operand.whole(Buffer("a grid size", (), eqn.invars[len(tables)].aval.dtype, Space.SCALAR), len(tables), table=True)
-            axis = replace(axis, size_argument=len(tables), last=im.b.sub(im.index(im.b.load(View.of(table.buffer))), 1))
+            table = Operand.whole(
+                Buffer("a grid size", (), eqn.invars[len(tables)].aval.dtype, Space.SCALAR), len(tables), table=True
+            )
+            axis = replace(
+                axis, size_argument=len(tables), last=im.b.sub(im.index(im.b.load(View.of(table.buffer))), 1)
+            )
             tables.append(table)
         im.axes.append(axis)
     return tables
@@ -57,7 +68,10 @@ def import_call(eqn: Any, names: Sequence[str], source: Source, unchecked: froze
     operands = _axes(im, eqn, source)
     first, tables, inputs = len(operands), mapping.num_index_operands, mapping.num_index_operands + mapping.num_inputs
     buffers = [buffer_for(name, var.aval, source) for name, var in zip(names, body.invars)]
-    if any(buffer.space is Space.SEMAPHORE or _jax.is_key(buffer.dtype) for buffer in buffers[: inputs + mapping.num_outputs]):
+    if any(
+        buffer.space is Space.SEMAPHORE or _jax.is_key(buffer.dtype)
+        for buffer in buffers[: inputs + mapping.num_outputs]
+    ):
         raise Unsupported("semaphores or keys as operands")
     operands += [Operand.whole(buffer, first + number, table=True) for number, buffer in enumerate(buffers[:tables])]
     starts_as = {inputs + output: number for number, output in params["input_output_aliases"]}
@@ -69,7 +83,15 @@ def import_call(eqn: Any, names: Sequence[str], source: Source, unchecked: froze
         argument = number if number < inputs else starts_as.get(number)
         argument, result = None if argument is None else first + argument, number - inputs if number >= inputs else None
         where = Source(_jax.defined_at(blocks.index_map_jaxpr) or source.origin)
-        operand = Operand(buffers[number], tuple(blocks.array_aval.shape), block, argument, result, pipeline_mode=blocks.pipeline_mode, source=where)
+        operand = Operand(
+            buffers[number],
+            tuple(blocks.array_aval.shape),
+            block,
+            argument,
+            result,
+            pipeline_mode=blocks.pipeline_mode,
+            source=where,
+        )
         if operand.buffer.space is Space.GLOBAL and operand.buffer.shape != operand.shape:
             raise Unsupported("blocks of an array in global memory")
         operands.append(operand)
@@ -81,5 +103,7 @@ def import_call(eqn: Any, names: Sequence[str], source: Source, unchecked: froze
     options = {key: params[key] for key in ("compiler_params", "cost_estimate", "metadata", "debug") if params[key]}
     scratch = tuple(buffers[inputs + mapping.num_outputs :])
     name = params["name"] or body.debug_info.func_name
-    program = Program(name, tuple(im.axes), tuple(operands), scratch, (), source, typed=False, unchecked=unchecked, options=options)
+    program = Program(
+        name, tuple(im.axes), tuple(operands), scratch, (), source, typed=False, unchecked=unchecked, options=options
+    )
     return im.finish(program, len(eqn.invars))

@@ -57,7 +57,9 @@ class Building:
         self.b = self.im.b
         self.buffers = {ref.name: self._buffer(ref, binding.shape(ref.name)) for ref in self.refs if ref.kind is SmemIn}
         self.b.constant_buffers = set(self.buffers.values())
-        self.prefilled = [ref for ref in self.refs if ref.kind.returned and ref.name in options.init and self._is_sparse(ref)]
+        self.prefilled = [
+            ref for ref in self.refs if ref.kind.returned and ref.name in options.init and self._is_sparse(ref)
+        ]
         """The outputs that take their `init` before the call, since programs may not visit all of them."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         """The shape of each array as the program sees it."""
@@ -115,14 +117,20 @@ class Building:
             whole = replace(whole, buffer=self._buffer(ref, (1 if p.kind == "list" else p.size for p in kept)))
             self.buffers[ref.name] = replace(buffer, space=Space.REGISTER)
         return [
-            replace(whole, buffer=replace(whole.buffer) if whole.buffer is not buffer else buffer, block=tuple(map(self._block, positions, starts)))
+            replace(
+                whole,
+                buffer=replace(whole.buffer) if whole.buffer is not buffer else buffer,
+                block=tuple(map(self._block, positions, starts)),
+            )
             for starts in product(*(position.starts for position in positions))
         ]
 
     def _is_present(self, start: Atom) -> Atom:
         """Whether every table entry behind an index of a list exists."""
         ops = needed(self.b.ops, lambda op: False, [start])
-        return self.b.all_of(*(op.inputs[0] for op in walk(self.b.ops) if op in ops and op.name == "load" and not op.inputs[0].shape))
+        return self.b.all_of(
+            *(op.inputs[0] for op in walk(self.b.ops) if op in ops and op.name == "load" and not op.inputs[0].shape)
+        )
 
     def _gather(self, buffer: Buffer, positions: list[Position], parts: list[Operand]) -> None:
         kept = [position for position in positions if position.kind != "element"]
@@ -130,7 +138,9 @@ class Building:
         values = [self.b.load(View.of(part.buffer), self.b.all_of(*present)) for part, present in zip(parts, flags)]
         for dim, position in reversed(list(enumerate(kept))):
             if position.kind == "list":
-                values = [self.b.concatenate(values[i : i + position.size], dim) for i in range(0, len(values), position.size)]
+                values = [
+                    self.b.concatenate(values[i : i + position.size], dim) for i in range(0, len(values), position.size)
+                ]
         self.b.store(self.b.alloc(buffer), *values)
 
     # The body
@@ -143,10 +153,17 @@ class Building:
 
     def _call_body(self, steps: dict[str, Any], positions: dict[str, list[Position]]) -> None:
         edges = {name: [_edge(p) for p in own if p.kind != "element"] for name, own in positions.items()}
-        refs = [ref.kind(self.buffers[name], edges[name]) if name in edges else None for name, ref in self.signature.refs.items()]
+        refs = [
+            ref.kind(self.buffers[name], edges[name]) if name in edges else None
+            for name, ref in self.signature.refs.items()
+        ]
         with standing_in(Standing(self.grid, steps, self.signature.spelled)):
             if self.function(*refs, **self.binding.statics) is not None:
-                raise RefTypeError(f"`{self.signature.name}` returns a value.", self.signature.line, "Store it to an `Out` ref instead.")
+                raise RefTypeError(
+                    f"`{self.signature.name}` returns a value.",
+                    self.signature.line,
+                    "Store it to an `Out` ref instead.",
+                )
 
     def _build(self) -> Program:
         placer = Placer(self.signature, self.options, self.binding, self.grid, dict(self.buffers))
@@ -156,10 +173,16 @@ class Building:
         parts = {ref.name: self._operands(ref, positions[ref.name]) for ref in self.refs}
         scratch = tuple(self.buffers[ref.name] for ref in self.refs if ref.kind is Scratch)
         operands = tuple(operand for own in parts.values() for operand in own)
-        program = Program(self.signature.name, tuple(self.axes), operands, scratch, tuple(self.b.ops), Source(self.options.line))
+        program = Program(
+            self.signature.name, tuple(self.axes), operands, scratch, tuple(self.b.ops), Source(self.options.line)
+        )
         for ref in self.refs:
             if ref.name in self.options.init and ref not in self.prefilled:
-                first = at_visit_end(self.b, program, *parts[ref.name], -1) if parts[ref.name] else at_end(self.b, sequential(program), -1)
+                first = (
+                    at_visit_end(self.b, program, *parts[ref.name], -1)
+                    if parts[ref.name]
+                    else at_end(self.b, sequential(program), -1)
+                )
                 self.b.when(first, partial(self._fill, ref))
         lists = {name: own for name, own in positions.items() if any(position.kind == "list" for position in own)}
         for position in (position for own in lists.values() for position in own if position.kind == "list"):
@@ -172,7 +195,9 @@ class Building:
 
         empty = [axis for axis in self.grid.sequential if not self.grid.sizes[axis]]
         all_set = all(ref.kind.passed or ref.name in self.options.init for ref in self.refs if ref.kind.returned)
-        self.b.when(FALSE if empty and (all_set or any(self.grid.block[axis] is None for axis in empty)) else running, run)
+        self.b.when(
+            FALSE if empty and (all_set or any(self.grid.block[axis] is None for axis in empty)) else running, run
+        )
         count = sum(ref.kind.passed for ref in self.refs) + len(self.prefilled)
         return self.im.finish(replace(program, unchecked=self.options.unchecked), count)
 
@@ -181,7 +206,9 @@ class Building:
             with _jax.detached(), translated(self.signature.line):
                 return self._build()
         except Unsupported as part:
-            raise TargetError(f"a typed kernel cannot use {part}.", self.b.source.line, "`sp.pallas_call` hands such kernels to JAX.") from None
+            raise TargetError(
+                f"a typed kernel cannot use {part}.", self.b.source.line, "`sp.pallas_call` hands such kernels to JAX."
+            ) from None
 
     # Before and after the call
 
@@ -189,15 +216,22 @@ class Building:
         """Flattens each `*batch`, and adds the outputs that start filled."""
         ready = []
         for ref, x in zip((ref for ref in self.refs if ref.kind.passed), arrays):
-            if jnp.size(x) != math.prod(self.shapes[ref.name]):  # a `*#batch` that is broadcast along only some dimensions
+            if jnp.size(x) != math.prod(
+                self.shapes[ref.name]
+            ):  # a `*#batch` that is broadcast along only some dimensions
                 dims = self.binding.dims[ref.name]
                 wide = [self.binding.batches.get(dim.axis, own) for dim, own in dims]
-                x = jnp.reshape(x, [n for (_, own), full in zip(dims, wide) for n in (1,) * (len(full) - len(own)) + own])
+                x = jnp.reshape(
+                    x, [n for (_, own), full in zip(dims, wide) for n in (1,) * (len(full) - len(own)) + own]
+                )
                 x = jnp.broadcast_to(x, [n for full in wide for n in full])
             ready.append(jnp.reshape(x, self.shapes[ref.name]))
         return ready + [self.initial(ref, self.shapes[ref.name]) for ref in self.prefilled]
 
     def after(self, outputs: Sequence[Any]) -> Any:
         present = dict(zip((ref.name for ref in self.refs if ref.kind.returned), outputs))
-        results = tuple(present[ref.name].reshape(self.binding.shape(ref.name)) if ref.name in present else None for ref in self.signature.outputs)
+        results = tuple(
+            present[ref.name].reshape(self.binding.shape(ref.name)) if ref.name in present else None
+            for ref in self.signature.outputs
+        )
         return results if len(results) > 1 else results[0]

@@ -32,7 +32,9 @@ class Step(NamedTuple):
     last: Any
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["starts"], meta_fields=["kind", "size", "length", "axis"])
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["starts"], meta_fields=["kind", "size", "length", "axis"]
+)
 @dataclass
 class Position:
     """Where a block lies along one dimension. `starts` has one entry, or one for each element of a gathered list."""
@@ -84,7 +86,9 @@ class _Table(SmemIn):
 
 
 class Placer:
-    def __init__(self, signature: Signature, options: Options, binding: Binding, grid: Grid, tables: dict[str, Buffer]) -> None:
+    def __init__(
+        self, signature: Signature, options: Options, binding: Binding, grid: Grid, tables: dict[str, Buffer]
+    ) -> None:
         self.signature, self.options, self.binding, self.grid, self.tables = signature, options, binding, grid, tables
         self.steps: dict[str, Step] = {}
         self.running: Any = True
@@ -95,7 +99,11 @@ class Placer:
         def argument(name: str) -> Any:
             if (axis := self.signature.spelled(name)) in self.grid.axes:
                 if axis not in self.steps:
-                    raise ShapeError(f"these `steps` depend on `{axis}`, which runs inside them.", defining_line(function), f"Put `{axis}` earlier in `block`.")
+                    raise ShapeError(
+                        f"these `steps` depend on `{axis}`, which runs inside them.",
+                        defining_line(function),
+                        f"Put `{axis}` earlier in `block`.",
+                    )
                 return self.steps[axis].id
             if name not in self.tables:
                 return self.binding.statics.get(name)
@@ -118,9 +126,13 @@ class Placer:
                 continue
             bounds = self._call(function, self._live(self.has_steps))
             bounds = bounds if isinstance(bounds, tuple | list) and len(bounds) == 2 else [bounds] * 2 + [None]
-            start, stop, *_ = [jnp.clip(self._scalar(x, function, "two ints, `(start, stop)`"), 0, count) for x in bounds]
+            start, stop, *_ = [
+                jnp.clip(self._scalar(x, function, "two ints, `(start, stop)`"), 0, count) for x in bounds
+            ]
             # A skipped step stands on the nearest block that runs, so the pipeline fetches nothing for it.
-            self.steps[axis] = Step(lax.max(lax.min(lax.max(step, start), stop - 1), np.int32(0)), step == start, step == stop - 1)
+            self.steps[axis] = Step(
+                lax.max(lax.min(lax.max(step, start), stop - 1), np.int32(0)), step == start, step == stop - 1
+            )
             self.running &= (start <= step) & (step < stop)
             self.has_steps[axis] = start < stop
 
@@ -140,7 +152,13 @@ class Placer:
         else:
             kind, starts, size = "element", [found], 1
         starts = [self._scalar(start, function, what) for start in starts]
-        return Position([start if live is None else lax.select(live, start, np.int32(0)) for start in starts], kind, size, length, axis)
+        return Position(
+            [start if live is None else lax.select(live, start, np.int32(0)) for start in starts],
+            kind,
+            size,
+            length,
+            axis,
+        )
 
     def positions(self, ref: Parameter) -> list[Position]:
         """One for each dimension of the array, once each `*batch` is flattened."""
@@ -153,7 +171,9 @@ class Placer:
                 size, stretched = self.grid.block[axis], length == 1 != self.grid.sizes[axis]
                 index = np.int32(0) if stretched else self.steps[axis].id
                 length = length if stretched else self.grid.sizes[axis]
-                found.append(Position([index], "block" if size else "element", 1 if stretched else size or 1, length, axis))
+                found.append(
+                    Position([index], "block" if size else "element", 1 if stretched else size or 1, length, axis)
+                )
             else:
                 found += [Position([np.int32(0)], "block", size, size, axis) for size in sizes]
         return found

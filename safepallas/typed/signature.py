@@ -65,12 +65,22 @@ def _ref_parameter(name: str, hint: Any, line: Line | None) -> Parameter:
     [hint, *others] = [option for option in options if option is not type(None)]
     is_array = isinstance(hint, type) and issubclass(hint, jaxtyping.AbstractArray)
     if others or not (is_array and isinstance(hint.array_type, type) and issubclass(hint.array_type, Ref)):
-        found = "has no annotation" if hint is inspect.Parameter.empty else f"is annotated `{getattr(hint, '__name__', hint)}`"
-        remedy = f'Write a ref type with its shape, such as `{name}: Float[In, "M N"]`, or put a static parameter after `*`.'
+        found = (
+            "has no annotation"
+            if hint is inspect.Parameter.empty
+            else f"is annotated `{getattr(hint, '__name__', hint)}`"
+        )
+        remedy = (
+            f'Write a ref type with its shape, such as `{name}: Float[In, "M N"]`, or put a static parameter after `*`.'
+        )
         raise RefTypeError(f"parameter `{name}` {found}.", line, remedy)
     parameter = Parameter(name, hint.array_type, hint, tuple(map(Dim.parse, hint.dim_str.split())), optional, line)
     if not parameter.kind.passed and any(axis in ANONYMOUS for axis in parameter.axes):
-        raise ShapeError(f"{parameter} is not passed, so each of its axes needs a name or a size.", line, "Name them as an input does.")
+        raise ShapeError(
+            f"{parameter} is not passed, so each of its axes needs a name or a size.",
+            line,
+            "Name them as an input does.",
+        )
     return parameter
 
 
@@ -81,34 +91,54 @@ class Signature:
         try:
             parameters = inspect.signature(function, eval_str=True, locals=_visible_from(function)).parameters.values()
         except NameError as error:
-            raise RefTypeError(f"an annotation of `{self.name}` cannot be read: {error}.", self.line, "Import that name at the top of the module.") from None
+            raise RefTypeError(
+                f"an annotation of `{self.name}` cannot be read: {error}.",
+                self.line,
+                "Import that name at the top of the module.",
+            ) from None
         self.refs: dict[str, Parameter] = {}
         self.statics = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
         public = []
         for p in parameters:
             if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
-                raise RefTypeError(f"`{self.name}` takes `*{p.name}`.", self.line, "Name each ref and static parameter.")
+                raise RefTypeError(
+                    f"`{self.name}` takes `*{p.name}`.", self.line, "Name each ref and static parameter."
+                )
             if p.name not in self.statics:
                 self.refs[p.name] = _ref_parameter(p.name, p.annotation, lines.get(p.name, self.line))
         self.inputs = [ref for ref in self.refs.values() if ref.kind.passed]
         self.outputs = [ref for ref in self.refs.values() if ref.kind.returned]
         if not self.outputs:
-            raise RefTypeError(f"`{self.name}` has no output.", self.line, "Annotate a parameter as `Out` or `InOut`, and store to it.")
+            raise RefTypeError(
+                f"`{self.name}` has no output.", self.line, "Annotate a parameter as `Out` or `InOut`, and store to it."
+            )
         for number, ref in enumerate(self.inputs):
             may_omit = all(later.optional for later in self.inputs[number:])
-            public.append(inspect.Parameter(ref.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None if may_omit else inspect.Parameter.empty))
+            public.append(
+                inspect.Parameter(
+                    ref.name,
+                    inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                    default=None if may_omit else inspect.Parameter.empty,
+                )
+            )
         self.public = inspect.Signature([*public, *self.statics.values()])
         """What a caller passes."""
 
     @property
     def axes(self) -> list[str]:
-        named = (axis for ref in self.refs.values() for axis in ref.axes if axis not in ANONYMOUS and not axis.isdigit())
+        named = (
+            axis for ref in self.refs.values() for axis in ref.axes if axis not in ANONYMOUS and not axis.isdigit()
+        )
         return list(dict.fromkeys(named))
 
     def spelled(self, axis: str) -> str:
         """The axis that a name stands for: itself, the expression that it labels, or its `*name`."""
         dims = [dim for ref in self.refs.values() for dim in ref.dims]
-        return axis if axis in self.axes else next((dim.axis for dim in dims if axis in (dim.label, dim.axis.lstrip("*"))), axis)
+        return (
+            axis
+            if axis in self.axes
+            else next((dim.axis for dim in dims if axis in (dim.label, dim.axis.lstrip("*"))), axis)
+        )
 
 
 def _visible_from(function: Callable[..., None]) -> dict[str, Any]:

@@ -13,14 +13,20 @@ from safepallas.ir.program import Const, Op, Program, walk
 def _resembles(x: float, width: int) -> bool:
     guesses = (width, width - 1, math.sqrt(width))
     near = any(guess and math.isclose(y, guess, rel_tol=2**-8) for guess in guesses for y in (x, 1 / x))
-    return near or any(y >= width and math.isclose(y / width, round(y / width), rel_tol=1e-6) for y in (x, 1 / x) if y < 2**31)
+    return near or any(
+        y >= width and math.isclose(y / width, round(y / width), rel_tol=1e-6) for y in (x, 1 / x) if y < 2**31
+    )
 
 
 def _is_suspect(op: Op, widths: set[int]) -> bool:
     constants = [x for x in op.inputs[op.name == "store" :] if isinstance(x, Const) and x.dtype.kind not in "bc"]
     if op.name == "reduce":
         return op.params["kind"] == "sum" and bool(constants)
-    if op.name not in ("add", "sub", "mul", "div", "pow", "store") or op.params.get("mean") or not op.inputs[-1].shape + op.inputs[0].shape and op.name == "mul" and op.output.dtype.kind == "i":
+    if (
+        op.name not in ("add", "sub", "mul", "div", "pow", "store")
+        or op.params.get("mean")
+        or (not op.inputs[-1].shape + op.inputs[0].shape and op.name == "mul" and op.output.dtype.kind == "i")
+    ):
         return False
     values = (abs(float(x.value)) for x in constants)
     return any(_resembles(value, width) for value in values if 0 < value < math.inf for width in widths)
@@ -29,9 +35,13 @@ def _is_suspect(op: Op, widths: set[int]) -> bool:
 def _moved(op: Op, other: Op) -> frozenset[int]:
     """The inputs whose constant differs between the two traces; for a reduction, the dimensions whose size does."""
     if op.name == "reduce":
-        return frozenset(dim for dim, sizes in enumerate(zip(op.inputs[0].shape, other.inputs[0].shape)) if len(set(sizes)) > 1)
+        return frozenset(
+            dim for dim, sizes in enumerate(zip(op.inputs[0].shape, other.inputs[0].shape)) if len(set(sizes)) > 1
+        )
     pairs = enumerate(zip(op.inputs, other.inputs))
-    return frozenset(n for n, (x, y) in pairs if isinstance(x, Const) and isinstance(y, Const) and Const(x.value) != Const(y.value))
+    return frozenset(
+        n for n, (x, y) in pairs if isinstance(x, Const) and isinstance(y, Const) and Const(x.value) != Const(y.value)
+    )
 
 
 def mark_widths(program: Program, retrace: Callable[[], Program | None]) -> Program:
@@ -43,6 +53,7 @@ def mark_widths(program: Program, retrace: Callable[[], Program | None]) -> Prog
     other = retrace()
     marks: dict[Op, frozenset[int]] = {}
     for op in suspects:
+
         def alike(one: Program, op: Op = op) -> list[Op]:
             return [x for x in walk(one.body) if x.name == op.name and x.source.line == op.source.line]
 
@@ -52,7 +63,9 @@ def mark_widths(program: Program, retrace: Callable[[], Program | None]) -> Prog
 
     def marked(ops: Sequence[Op]) -> tuple[Op, ...]:
         return tuple(
-            replace(op, params={**op.params, "moves_with": marks[op]}) if marks.get(op) else replace(op, regions=tuple(map(marked, op.regions)))
+            replace(op, params={**op.params, "moves_with": marks[op]})
+            if marks.get(op)
+            else replace(op, regions=tuple(map(marked, op.regions)))
             for op in ops
         )
 

@@ -38,7 +38,9 @@ def window(x: Array, starts: Sequence[Any], sizes: Sequence[int]) -> Array:
 def with_window(x: Array, starts: Sequence[Any], value: Array) -> Array:
     if value.shape == x.shape:
         return value
-    return lax.dynamic_update_slice(x, value, [jnp.asarray(start, INT) for start in starts], allow_negative_indices=False)
+    return lax.dynamic_update_slice(
+        x, value, [jnp.asarray(start, INT) for start in starts], allow_negative_indices=False
+    )
 
 
 class Body(Emitter):
@@ -72,7 +74,9 @@ class Body(Emitter):
         return array, located
 
     def _is_box(self, view: View) -> bool:
-        return not view.gather_shape and not any(s.spills or s.length or (s.stride > 1 and s.size != 1) for s in view.spans)
+        return not view.gather_shape and not any(
+            s.spills or s.length or (s.stride > 1 and s.size != 1) for s in view.spans
+        )
 
     def _positions(self, view: View, spans: Sequence[tuple[Any, int | None, int]]) -> tuple[Array, ...]:
         """For each dimension, the position of every lane."""
@@ -83,9 +87,13 @@ class Body(Emitter):
             found.append(start if size is None else start + lax.broadcasted_iota(INT, shape, next(dims)) * stride)
         return tuple(found)
 
-    def _rows(self, view: View, spans: Sequence[tuple[Any, int | None, int]]) -> tuple[Array, tuple[int, ...], tuple[int, ...]] | None:
+    def _rows(
+        self, view: View, spans: Sequence[tuple[Any, int | None, int]]
+    ) -> tuple[Array, tuple[int, ...], tuple[int, ...]] | None:
         """For a gather of plain windows: the start of each, and which dimensions of the lanes and array are not windows."""
-        if not view.gather_shape or not self._is_box(View(view.buffer, tuple(s for s in view.spans if s.size is not None))):
+        if not view.gather_shape or not self._is_box(
+            View(view.buffer, tuple(s for s in view.spans if s.size is not None))
+        ):
             return None
         starts = jnp.stack([jnp.broadcast_to(jnp.asarray(start, INT), view.gather_shape) for start, _, _ in spans], -1)
         picked = tuple(dim for dim, (_, size, _) in enumerate(spans) if size is None)
@@ -117,10 +125,14 @@ class Body(Emitter):
             starts, sizes = [start for start, _, _ in spans], [size or 1 for _, size, _ in spans]
             old = window(array, starts, sizes).reshape(view.shape) if masked or kind else None
             value = self._combine(kind, old, value) if kind else value
-            self.held[view.buffer] = with_window(array, starts, jnp.reshape(lax.select(mask, value, old) if masked else value, sizes))
+            self.held[view.buffer] = with_window(
+                array, starts, jnp.reshape(lax.select(mask, value, old) if masked else value, sizes)
+            )
         elif kind == "sum" and value.dtype != BOOL and (rows := self._rows(view, spans)):
             numbers = lax.ScatterDimensionNumbers(rows[1], rows[2], tuple(range(array.ndim)))
-            self.held[view.buffer] = lax.scatter_add(array, rows[0], jnp.where(mask, value, jnp.zeros_like(value)), numbers, mode="clip")
+            self.held[view.buffer] = lax.scatter_add(
+                array, rows[0], jnp.where(mask, value, jnp.zeros_like(value)), numbers, mode="clip"
+            )
         else:
             first, *rest = self._positions(view, spans)
             self.held[view.buffer] = self._scatter(kind, array, (jnp.where(mask, first, array.shape[0]), *rest), value)
@@ -133,7 +145,9 @@ class Body(Emitter):
 
     def _scatter(self, kind: str | None, array: Array, positions: tuple[Array, ...], value: Array) -> Array:
         if kind is None or kind in _SCATTERS:
-            return getattr(array.at[positions], _SCATTERS.get(kind or "", "set"))(value, mode="drop", wrap_negative_indices=False)
+            return getattr(array.at[positions], _SCATTERS.get(kind or "", "set"))(
+                value, mode="drop", wrap_negative_indices=False
+            )
         flat, values = [p.ravel() for p in positions], value.ravel()
 
         def one(i: Array, array: Array) -> Array:  # XLA has no bitwise scatter

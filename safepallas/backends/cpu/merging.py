@@ -42,7 +42,10 @@ def _overhang(program: Program, thread: Thread, x: Atom) -> Any:
         if form.leaves - {thread.axis.id, Lane(thread.dims.get(x, -1))}:
             return None
         positions = (thread.size, thread.block * (thread.axis.size or 0) - 1)
-        ends = {numerics.ELEMENTWISE[op.name](thread.slope(form, x)[1] * position + form.constant, 0) for position in positions}
+        ends = {
+            numerics.ELEMENTWISE[op.name](thread.slope(form, x)[1] * position + form.constant, 0)
+            for position in positions
+        }
         return ends.pop() if len(ends) == 1 else None
     if op.name in ("and", "or", "not", "convert"):
         values = [_overhang(program, thread, x) for x in op.inputs]
@@ -56,7 +59,9 @@ def _overhang(program: Program, thread: Thread, x: Atom) -> Any:
 def _part(program: Program, thread: Thread, op: Op) -> Role | None:
     """The role of a reduction along the axis, if its lanes past the end add nothing."""
     kind = "sum" if op.name == "dot" else op.params["kind"]
-    if op.name == "arg_reduce" or (numerics.is_float(op.output.dtype) and op.output.dtype.itemsize < 4 and kind in ("sum", "prod")):
+    if op.name == "arg_reduce" or (
+        numerics.is_float(op.output.dtype) and op.output.dtype.itemsize < 4 and kind in ("sum", "prod")
+    ):
         return None  # narrow floats round at every step
     ignored = (_overhang(program, thread, x) == numerics.identity(kind, x.dtype).value for x in op.inputs)
     return Role("part", numerics.COMBINERS[kind]) if thread.size % thread.block == 0 or all(ignored) else None
@@ -72,9 +77,13 @@ def _role(program: Program, thread: Thread, op: Op, given: list[Role | None]) ->
         return _LATE
     first, last = roles[0], roles[-1]
     if names == ["part"]:
-        widens = op.name == "convert" and numerics.is_float(op.inputs[0].dtype) and op.output.dtype == op.inputs[0].dtype
+        widens = (
+            op.name == "convert" and numerics.is_float(op.inputs[0].dtype) and op.output.dtype == op.inputs[0].dtype
+        )
         again = op.name == "reduce" and numerics.COMBINERS[op.params["kind"]] == first.combiner
-        scales = first.combiner == "add" and (op.name in ("mul", "neg") or (op.name == "div" and given[0] and numerics.is_float(op.output.dtype)))
+        scales = first.combiner == "add" and (
+            op.name in ("mul", "neg") or (op.name == "div" and given[0] and numerics.is_float(op.output.dtype))
+        )
         return first if op.name in _RESHAPING or widens or again or scales else None
     if len(roles) == 2 and last.name == "part" and op.name == last.combiner and first.combiner in (None, op.name):
         return {"part": first, "old": Role("new", op.name, first.view), "new": first}.get(first.name)
@@ -104,12 +113,22 @@ def only_accumulates(program: Program, thread: Thread) -> bool:
     for op in program.body:
         given = [roles.get(x) for x in op.inputs]
         if op.regions:
-            phase, inner = _phase(program, thread, op.inputs[0]) if op.name == "cond" else set(), list(walk(op.regions[-1]))
+            phase, inner = (
+                _phase(program, thread, op.inputs[0]) if op.name == "cond" else set(),
+                list(walk(op.regions[-1])),
+            )
             used = {x for other in inner for x in other.uses()}
             allowed = {"late", "new"} if phase == {True} else set()
-            if len(phase) != 1 or op.regions[0] or used & phased or any(roles[x].name not in allowed for x in used & roles.keys()):
+            if (
+                len(phase) != 1
+                or op.regions[0]
+                or used & phased
+                or any(roles[x].name not in allowed for x in used & roles.keys())
+            ):
                 return False
-            if any(value in thread.dims for other in inner for value in other.outputs) or (phase == {False} and (loaded or accumulated or ended)):
+            if any(value in thread.dims for other in inner for value in other.outputs) or (
+                phase == {False} and (loaded or accumulated or ended)
+            ):
                 return False
             ended |= phase == {True}
         elif not phased.isdisjoint(op.uses()):
@@ -118,12 +137,23 @@ def only_accumulates(program: Program, thread: Thread) -> bool:
             phased.add(op.output)
         elif op.name in ACCESSES and op.view.buffer in program.mutable:
             buffer, role = op.view.buffer, given[-1] if op.name != "load" else None
-            if ended or op.name == "atomic" or not is_const(op.inputs[0], True) or any(span.start in roles for span in op.view.spans):
+            if (
+                ended
+                or op.name == "atomic"
+                or not is_const(op.inputs[0], True)
+                or any(span.start in roles for span in op.view.spans)
+            ):
                 return False
             if op.name == "load":
-                roles |= {op.output: _LATE if buffer in accumulated else Role("old", None, op.view)} if buffer in stored else {}
+                roles |= (
+                    {op.output: _LATE if buffer in accumulated else Role("old", None, op.view)}
+                    if buffer in stored
+                    else {}
+                )
                 loaded.add(buffer)
-            elif buffer in accumulated or not (role.view == op.view if role and role.name == "new" else buffer not in loaded and role in (None, _LATE)):
+            elif buffer in accumulated or not (
+                role.view == op.view if role and role.name == "new" else buffer not in loaded and role in (None, _LATE)
+            ):
                 return False
             else:
                 accumulated.add(buffer)

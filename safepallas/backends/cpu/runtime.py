@@ -25,7 +25,9 @@ SMALL_STEP = 2**13
 def _margins(operand: Operand) -> list[tuple[int, int]]:
     """The padding before and after each dimension that lets every block be sliced out whole."""
     return [
-        (0, (-size % block.size if size else block.size) if block.size else 0) if block.aligned else (block.size - 1,) * 2
+        (0, (-size % block.size if size else block.size) if block.size else 0)
+        if block.aligned
+        else (block.size - 1,) * 2
         for block, size in zip(operand.block, operand.shape)
     ]
 
@@ -44,7 +46,9 @@ class Runtime(Body):
     def __init__(self, program: Program, vectorize: bool) -> None:
         super().__init__()
         self.program, self.vectorize = program, vectorize
-        self.arrays = {o.buffer: Buffer(o.buffer.name, o.shape, o.buffer.dtype, o.buffer.space) for o in program.operands}
+        self.arrays = {
+            o.buffer: Buffer(o.buffer.name, o.shape, o.buffer.dtype, o.buffer.space) for o in program.operands
+        }
         """The keys under which the operands' padded arrays are held."""
         self.split: set[tuple[Buffer, int]] = set()
         """The dimensions of arrays that an enclosing `vmap` has cut down to one block."""
@@ -55,16 +59,24 @@ class Runtime(Body):
 
     def _depth(self, operand: Operand) -> int:
         """How many axes must be fixed before the operand's block is."""
-        used = {*(x for op in walk(self.index_maps[operand.buffer]) for x in op.uses()), *(b.index for b in operand.block)}
+        used = {
+            *(x for op in walk(self.index_maps[operand.buffer]) for x in op.uses()),
+            *(b.index for b in operand.block),
+        }
         depth = max((level + 1 for level, axis in enumerate(self.program.axes) if axis.id in used), default=0)
         own_copy = operand.result is None and operand.buffer in self.program.mutable  # each core has its own tables
         return max(depth, self.first_sequential) if own_copy else depth
 
     def launch(self, arguments: Sequence[Array]) -> tuple[list[Array], Array | None]:
         program, names = self.program, {op.name for op in walk(self.program.body)}
-        self.sizes = [arguments[a.size_argument] if a.size is None and a.size_argument is not None else a.size for a in program.axes]
+        self.sizes = [
+            arguments[a.size_argument] if a.size is None and a.size_argument is not None else a.size
+            for a in program.axes
+        ]
         for operand in program.operands:
-            self.held[self.arrays[operand.buffer]] = _padded(operand, None if operand.argument is None else arguments[operand.argument])
+            self.held[self.arrays[operand.buffer]] = _padded(
+                operand, None if operand.argument is None else arguments[operand.argument]
+            )
         self.held |= {ledger: jnp.zeros(ledger.shape, ledger.dtype) for ledger in program.ledgers}
         if length := record_length(program):
             self.held[RECORD] = jnp.full(length, NO_FAULT, INT)
@@ -76,7 +88,8 @@ class Runtime(Body):
         self._level(0)
         self.run(program.epilogue)
         outputs = [
-            window(self.held[self.arrays[o.buffer]], [before for before, _ in _margins(o)], o.shape) for o in program.outputs
+            window(self.held[self.arrays[o.buffer]], [before for before, _ in _margins(o)], o.shape)
+            for o in program.outputs
         ]
         if PRINTED in self.held:  # the prints happen only if the outputs depend on them
             outputs = [jnp.where(self.held[PRINTED] >= 0, x, jnp.zeros_like(x)) for x in outputs]
@@ -96,7 +109,9 @@ class Runtime(Body):
             if self.depths[buffer := operand.buffer] == level:
                 array, start = self.held[self.arrays[buffer]], self._start(operand)
                 if buffer in program.mutable:
-                    self.held[buffer] = window(array, start, [block.size for block in operand.block]).reshape(buffer.shape)
+                    self.held[buffer] = window(array, start, [block.size for block in operand.block]).reshape(
+                        buffer.shape
+                    )
                     starts[operand] = start
                 else:
                     self.placed[buffer] = array, start, operand.kept_dims
@@ -109,7 +124,9 @@ class Runtime(Body):
         for operand, start in starts.items():
             block, key = self.held.pop(operand.buffer), self.arrays[operand.buffer]
             if operand.result is not None:
-                self.held[key] = with_window(self.held[key], start, jnp.reshape(block, [dim.size for dim in operand.block]))
+                self.held[key] = with_window(
+                    self.held[key], start, jnp.reshape(block, [dim.size for dim in operand.block])
+                )
 
     def _axis(self, level: int, axis: Axis) -> None:
         def run(index: Array) -> None:
@@ -122,7 +139,9 @@ class Runtime(Body):
         elif self._suits_vmap(axis, level):
             self._vmap(axis, run)
         elif axis.size != 0:
-            self.repeat(self.sizes[level], [*self.changed_by(self.program.body), *(self.arrays[o.buffer] for o in later)], run)
+            self.repeat(
+                self.sizes[level], [*self.changed_by(self.program.body), *(self.arrays[o.buffer] for o in later)], run
+            )
 
     def _dim_along(self, operand: Operand, axis: Axis) -> int | None:
         """The dimension whose blocks the axis simply counts through, if there is one."""
@@ -135,12 +154,20 @@ class Runtime(Body):
         program = self.program
         if not (self.vectorize and axis.parallel and axis.size) or self.lanes_in_use > SMALL_STEP:
             return False
-        if set(self.changed_by(program.body)) - {RECORD} or any(self._dim_along(o, axis) is None for o in program.outputs):
+        if set(self.changed_by(program.body)) - {RECORD} or any(
+            self._dim_along(o, axis) is None for o in program.outputs
+        ):
             return False
-        if any(self.depths[o.buffer] <= level for o in program.outputs) or self.lanes_in_use * axis.size > memory_budget(program):
+        if any(
+            self.depths[o.buffer] <= level for o in program.outputs
+        ) or self.lanes_in_use * axis.size > memory_budget(program):
             return False
         # Under `vmap`, a branch that differs between programs runs both ways, so skipped steps would cost as much as any.
-        heavy = [op for op in walk(program.body) if op.regions and any(inner.name in ("dot", "loop", "while") for inner in walk([op]))]
+        heavy = [
+            op
+            for op in walk(program.body)
+            if op.regions and any(inner.name in ("dot", "loop", "while") for inner in walk([op]))
+        ]
         deciding = [x for op in heavy for x in op.inputs]
         used: set[Any] = {*deciding, *(x for op in needed(program.body, lambda op: False, deciding) for x in op.uses())}
         return axis.id not in used
@@ -150,7 +177,10 @@ class Runtime(Body):
         cut = {o: dim for o in self.program.operands if (dim := self._dim_along(o, axis)) is not None}
         keys, outputs = [self.arrays[o.buffer] for o in cut], self.program.outputs
         arrays = [self.held[key] for key in keys]
-        arrays = [x.reshape(*x.shape[:dim], axis.size, -1 if x.size else 0, *x.shape[dim + 1 :]) for x, dim in zip(arrays, cut.values())]
+        arrays = [
+            x.reshape(*x.shape[:dim], axis.size, -1 if x.size else 0, *x.shape[dim + 1 :])
+            for x, dim in zip(arrays, cut.values())
+        ]
         results = [self.arrays[o.buffer] for o in outputs] + [RECORD] * (RECORD in self.held)
 
         def one(index: Array, *blocks: Array) -> list[Array]:

@@ -58,7 +58,10 @@ def _links(op: Op) -> Iterator[tuple[list[Node], str]]:
             yield [(value, dim) for value in (*values, *indices)], "keeps" if gathers else "mixes"
     elif op.outputs and not op.regions:
         labels, groups = signature(op), defaultdict(list)
-        sides = [*((input_key(op, n), own) for n, own in enumerate(labels.inputs)), *((var, labels.output) for var in op.outputs)]
+        sides = [
+            *((input_key(op, n), own) for n, own in enumerate(labels.inputs)),
+            *((var, labels.output) for var in op.outputs),
+        ]
         for value, own in sides:
             for dim, label in enumerate(own):
                 groups[label].append((value, dim))
@@ -96,17 +99,32 @@ def _uses_positions_soundly(program: Program, thread: Thread) -> bool:
         if op.name != "iota" and skewed.isdisjoint(op.uses()):
             continue
         forms = [scalars.linear(x) for x in op.inputs]
-        if op.name == "eq" and op.inputs[0] is axis.id and any(is_const(op.inputs[1], end) for end in (0, (axis.size or 0) - 1)):
+        if (
+            op.name == "eq"
+            and op.inputs[0] is axis.id
+            and any(is_const(op.inputs[1], end) for end in (0, (axis.size or 0) - 1))
+        ):
             thread.phases.add(op)
         elif op.name in COMPARISONS and forms[0] is not None and forms[1] is not None:
             if not thread.is_balanced(forms[0] - forms[1], op.output) and axis.size != 1:
                 return False
-        elif op.views or op.regions or len(op.outputs) != 1 or (form := scalars.linear(op.output)) is None or op.output in form.terms:
+        elif (
+            op.views
+            or op.regions
+            or len(op.outputs) != 1
+            or (form := scalars.linear(op.output)) is None
+            or op.output in form.terms
+        ):
             return False
         elif not thread.is_balanced(form, op.output) and axis.size != 1:
             skewed.add(op.output)
-    placing = (block for operand in program.operands for dim, block in enumerate(operand.block) if block.index in skewed)
-    return all(block.index is axis.id and not block.squeezed and block.size == thread.block and block.aligned for block in placing)
+    placing = (
+        block for operand in program.operands for dim, block in enumerate(operand.block) if block.index in skewed
+    )
+    return all(
+        block.index is axis.id and not block.squeezed and block.size == thread.block and block.aligned
+        for block in placing
+    )
 
 
 def follow(program: Program, axis: Axis) -> Thread | None:

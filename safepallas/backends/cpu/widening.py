@@ -16,7 +16,22 @@ from safepallas.backends.cpu.threads import Thread, follow, input_key
 from safepallas.ir.dims import signature
 from safepallas.ir.interpreter import Rewriter
 from safepallas.ir.numerics import COMPARISONS
-from safepallas.ir.program import BOOL, TRUE, ZERO, Atom, Axis, Buffer, Const, Op, Program, Shape, Var, View, const, walk
+from safepallas.ir.program import (
+    BOOL,
+    TRUE,
+    ZERO,
+    Atom,
+    Axis,
+    Buffer,
+    Const,
+    Op,
+    Program,
+    Shape,
+    Var,
+    View,
+    const,
+    walk,
+)
 from safepallas.ir.prune import prune
 
 
