@@ -30,7 +30,8 @@ class Standing:
     """Where the program being traced stands."""
 
     grid: Grid
-    steps: Mapping[str, Any]
+    steps: Mapping[str, Any] | None
+    """None in a `window` or `steps` function."""
     spelled: Callable[[str], str]
 
 
@@ -67,6 +68,12 @@ def _find(axis: str) -> tuple[Standing, str]:
 
 def _step(axis: str, field: int, untiled: Any) -> jax.Array:
     standing, axis = _find(axis)
+    if standing.steps is None:
+        raise ShapeError(
+            f"a `window` or `steps` function asks where the body stands along `{axis}`.",
+            calling_line(),
+            f"Take the program id as a parameter: `lambda {axis.lstrip('*')}: ...`.",
+        )
     return standing.steps[axis][field] if axis in standing.steps else jnp.asarray(untiled)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, ClassVar, NoReturn, Self
 
 import jax
@@ -18,8 +20,8 @@ from safepallas.trace.access import Layer, access, index_layer, positions_of
 from safepallas.trace.memory import refuse_transform
 from safepallas.trace.primitives import edge_mask_p
 
-Edge = tuple[Any, Any] | None
-"""The first real position along a dimension and the one after the last, or None if all are real."""
+Edge = tuple[Any, Any] | list[Any] | None
+"""The first real position along a dimension and the one after the last, a flag for each, or None if all are real."""
 
 
 class _Indexer:
@@ -80,6 +82,9 @@ class Ref:
             places = positions_of(self._layers, len(places))
         masks = []
         for (positions, dims), edge, size in zip(places, self._edges, self._buffer.shape):
+            if isinstance(edge, list):
+                masks.append((reduce(operator.or_, (real & (positions == i) for i, real in enumerate(edge))), dims))
+                continue
             low, high = edge or (0, size)
             if edge or self._layers:
                 inside = (positions < high) & (positions < size) if self._layers else positions < high
@@ -100,7 +105,7 @@ class Ref:
         if self._layers:
             counts = {dims: inside.sum(dtype=np.int32) for inside, dims in self._real()}
             return tuple(counts.get((dim,), size) for dim, size in enumerate(self.shape))
-        return tuple(size if edge is None else _count(*edge, size) for size, edge in zip(self.shape, self._edges))
+        return tuple(size if edge is None else _count(edge, size) for size, edge in zip(self.shape, self._edges))
 
     # Accesses
 
@@ -183,7 +188,10 @@ _VALUE_METHODS = frozenset(
 )
 
 
-def _count(low: Any, high: Any, size: int) -> Any:
+def _count(edge: Sequence[Any], size: int) -> Any:
+    if isinstance(edge, list):
+        return sum(real.astype(np.int32) for real in edge)
+    low, high = edge
     if isinstance(low, int) and isinstance(high, int):
         return min(high, size) - max(low, 0)
     return jnp.clip(high, 0, size) - (0 if isinstance(low, int) and not low else jnp.clip(low, 0, size))

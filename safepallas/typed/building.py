@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import dropwhile, product
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from safepallas.analysis.linear import Linear
 from safepallas.body import Standing, standing_in
 from safepallas.errors import RefTypeError, SafetyError, TargetError
 from safepallas.ir.blocks import at_end, at_visit_end, sequential
-from safepallas.ir.program import FALSE, INT, Atom, Axis, BlockDim, Buffer, Operand, Program, Space, Var, View, walk
+from safepallas.ir.program import FALSE, INT, Atom, Axis, BlockDim, Buffer, Operand, Program, Space, Var, View
 from safepallas.ir.prune import keep, needed
 from safepallas.ir.source import Source, defining_line
 from safepallas.refs import Edge, Scratch, SmemIn
@@ -37,7 +37,7 @@ def _edge(position: Position) -> Edge:
     if position.kind == "window":
         return -position.starts[0], position.length - position.starts[0]
     if position.kind == "list":
-        return 0, sum(flag.astype(np.int32) for flag in position.starts)
+        return position.starts
     if position.length == position.size or (position.length and position.length % position.size == 0):
         return None
     return 0, position.length - (position.starts[0] * position.size if position.length > position.size else 0)
@@ -65,8 +65,8 @@ class Building:
         """The shape of each array as the program sees it."""
 
     def _is_sparse(self, ref: Parameter) -> bool:
-        skips = any(self.options.steps.get(axis, reversed) is not reversed for axis in ref.axes)
-        return skips or not is_blocked(ref) or ref.name in self.options.window
+        skipping = dropwhile(lambda axis: self.options.steps.get(axis, reversed) is reversed, self.grid.axes)
+        return any(axis in ref.axes for axis in skipping) or not is_blocked(ref) or ref.name in self.options.window
 
     def _buffer(self, ref: Parameter, shape: Iterable[int]) -> Buffer:
         return Buffer(ref.name, tuple(shape), self.binding.dtypes[ref.name], ref.kind.space, Source(ref.line))
@@ -125,12 +125,14 @@ class Building:
             for starts in product(*(position.starts for position in positions))
         ]
 
-    def _is_present(self, start: Atom) -> Atom:
-        """Whether every table entry behind an index of a list exists."""
-        ops = needed(self.b.ops, lambda op: False, [start])
-        return self.b.all_of(
-            *(op.inputs[0] for op in walk(self.b.ops) if op in ops and op.name == "load" and not op.inputs[0].shape)
-        )
+    def _settle(self, position: Position) -> list[Atom]:
+        """Returns whether each entry of a list is real, as the table entries behind it are. Moves the others to 0."""
+        flags = []
+        for start in position.starts:
+            behind = {var for op in needed(self.b.ops, lambda op: False, [start]) for var in op.outputs}
+            flags.append(self.b.all_of(*(real for entry, real in position.reads if entry in behind)))
+        position.starts = [self.b.select(flag, start, 0) for flag, start in zip(flags, position.starts)]
+        return flags
 
     def _gather(self, buffer: Buffer, positions: list[Position], parts: list[Operand]) -> None:
         kept = [position for position in positions if position.kind != "element"]
@@ -170,6 +172,8 @@ class Building:
         steps, running, positions = self._traced(placer.place, [axis.id for axis in self.axes])
         used = needed(self.b.ops, lambda op: False, jax.tree.leaves((steps, running, positions)))
         self.b.restart(keep(self.b.ops, used))
+        lists = {name: own for name, own in positions.items() if any(position.kind == "list" for position in own)}
+        real = [(p, self._settle(p)) for own in lists.values() for p in own if p.kind == "list"]
         parts = {ref.name: self._operands(ref, positions[ref.name]) for ref in self.refs}
         scratch = tuple(self.buffers[ref.name] for ref in self.refs if ref.kind is Scratch)
         operands = tuple(operand for own in parts.values() for operand in own)
@@ -184,9 +188,8 @@ class Building:
                     else at_end(self.b, sequential(program), -1)
                 )
                 self.b.when(first, partial(self._fill, ref))
-        lists = {name: own for name, own in positions.items() if any(position.kind == "list" for position in own)}
-        for position in (position for own in lists.values() for position in own if position.kind == "list"):
-            position.starts = list(map(self._is_present, position.starts))
+        for position, flags in real:  # the body needs to know only which entries are real
+            position.starts, position.reads = flags, ()
 
         def run() -> None:
             for name, own in lists.items():

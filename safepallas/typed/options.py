@@ -58,7 +58,7 @@ def _check_function(signature: Signature, what: str, function: Any, tiled: Itera
             f"{what} is {function!r}.", line, "Give a function of program ids, tables and static parameters, by name."
         )
     tables = [name for name, ref in signature.refs.items() if ref.kind is SmemIn]
-    known = [*tiled, *tables, *signature.statics]
+    known = [*tiled, *tables, *signature.statics, "block"]
     for name in wanted_names(function):
         if name not in known and signature.spelled(name) not in known:
             raise ShapeError(

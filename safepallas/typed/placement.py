@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,12 +15,13 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from safepallas.errors import ShapeError
+from safepallas.body import Standing, standing_in
+from safepallas.errors import PaddingError, ShapeError
 from safepallas.grid import Grid
 from safepallas.ir.numerics import is_int
-from safepallas.ir.program import Buffer, Space
-from safepallas.ir.source import defining_line
-from safepallas.refs import Ref, SmemIn
+from safepallas.ir.program import Buffer, Shape, Space
+from safepallas.ir.source import calling_line, defining_line
+from safepallas.refs import SmemIn
 from safepallas.typed.binding import Binding
 from safepallas.typed.options import Options, wanted_names
 from safepallas.typed.signature import Parameter, Signature
@@ -33,7 +34,7 @@ class Step(NamedTuple):
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["starts"], meta_fields=["kind", "size", "length", "axis"]
+    jax.tree_util.register_dataclass, data_fields=["starts", "reads"], meta_fields=["kind", "size", "length", "axis"]
 )
 @dataclass
 class Position:
@@ -46,6 +47,8 @@ class Position:
     length: int
     """The array's size."""
     axis: str
+    reads: Sequence[tuple[Any, Any]] = ()
+    """For a list: each table entry that its function read, and whether that entry is real."""
 
 
 def is_blocked(ref: Parameter) -> bool:
@@ -63,26 +66,43 @@ def make_grid(signature: Signature, options: Options, binding: Binding) -> Grid:
         for function in windows.values():
             names = {signature.spelled(name) for name in wanted_names(function)}
             has |= names
-            sequential |= names if names - block.keys() - signature.statics.keys() else set()
+            sequential |= names if any(name in signature.refs and name not in block for name in names) else set()
         sequential |= block.keys() - has - (set(ref.axes) - windows.keys())
     return Grid(binding.sizes, block, sequential & block.keys())
+
+
+def _all(flags: Iterable[Any]) -> Any:
+    """The conjunction of the flags that are not None, or None."""
+    given = [flag for flag in flags if flag is not None]
+    return functools.reduce(operator.and_, given) if given else None
 
 
 class _Table(SmemIn):
     """A table as a `window` or `steps` function sees it: read only where some step will use the result."""
 
-    def __init__(self, buffer: Buffer, edges: Any, layers: Any = ()) -> None:
-        super().__init__(buffer, edges, layers)
-        self.enabled: Any = None
-        self.lenient = False
-        """Whether an entry past the end is absent, rather than a fault."""
+    live: Any = None
+    reads: list[tuple[Any, Any]] | None = None
+    """Where entries may be absent, as in a list, it collects `Position.reads`."""
 
-    def __getitem__(self, index: Any) -> jax.Array:
-        view = self._view(index)
-        masks = [mask for mask in (self.enabled, view.mask if self.lenient else None) if mask is not None]
-        if not masks:
-            return Ref.load(view)
-        return Ref.load(view, mask=functools.reduce(operator.and_, masks), other=0)
+    def _view(self, index: Any, value_shape: Shape | None = None) -> _Table:
+        view = super()._view(index, value_shape)
+        view.live, view.reads = self.live, self.reads
+        return view
+
+    def load(self, *, mask: Any = None, other: Any = None) -> jax.Array:
+        if other is None and self.reads is not None:
+            mask = _all([mask, *(inside for inside, _ in self._real())] if not self.shape else [mask])
+        elif other is None and mask is not None:
+            raise PaddingError(
+                f"an entry of `{self._buffer.name}` that is masked off would decide where a block lies.",
+                calling_line(),
+                "Pass `other=`. Only an entry of a gathered list can be absent.",
+            )
+        enabled = _all([mask, self.live])
+        value = super().load(mask=enabled, other=0 if other is None and enabled is not None else other)
+        if other is None and self.reads is not None and mask is not None:
+            self.reads.append((value, jnp.all(mask)))
+        return value
 
 
 class Placer:
@@ -95,7 +115,7 @@ class Placer:
         self.has_steps: dict[str, Any] = {}
         """For each axis with a range of steps, whether the range holds any."""
 
-    def _call(self, function: Callable[..., Any], enabled: Any = None, lenient: bool = False) -> Any:
+    def _call(self, function: Callable[..., Any], live: Any, reads: list[tuple[Any, Any]] | None = None) -> Any:
         def argument(name: str) -> Any:
             if (axis := self.signature.spelled(name)) in self.grid.axes:
                 if axis not in self.steps:
@@ -105,60 +125,72 @@ class Placer:
                         f"Put `{axis}` earlier in `block`.",
                     )
                 return self.steps[axis].id
-            if name not in self.tables:
-                return self.binding.statics.get(name)
-            table = _Table(self.tables[name], [None] * len(self.tables[name].shape))
-            table.enabled, table.lenient = enabled, lenient
-            return table if table.shape else table[...]
+            if name in self.tables:
+                table = _Table(self.tables[name], [None] * len(self.tables[name].shape))
+                table.live, table.reads = live, reads
+                return table if table.shape else table[...]
+            if name == "block" and name not in self.binding.statics:
+                return {axis.lstrip("*"): size for axis, size in self.grid.block.items()} | self.grid.block
+            return self.binding.statics.get(name)
 
-        return function(**{name: argument(name) for name in wanted_names(function)})
+        with standing_in(Standing(self.grid, None, self.signature.spelled)):
+            return function(**{name: argument(name) for name in wanted_names(function)})
 
     def _scalar(self, x: Any, function: Callable[..., Any], what: str) -> Any:
-        if not isinstance(x, int | np.integer | jax.Array) or jnp.shape(x) or not is_int(jnp.result_type(x)):
-            raise ShapeError(f"this function returns {x!r}.", defining_line(function), f"It must return {what}.")
+        if isinstance(x, int | np.integer) and not isinstance(x, bool):
+            return np.int32(min(max(int(x), -(2**31)), 2**31 - 1))
+        if not isinstance(x, np.ndarray | jax.Array) or x.shape or not is_int(x.dtype):
+            shown = f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray | jax.Array) else repr(x)
+            raise ShapeError(f"this function returns {shown}.", defining_line(function), f"It must return {what}.")
         return jnp.asarray(x).astype(np.int32)
 
+    def _range(self, function: Callable[..., Any], count: int) -> list[Any]:
+        bounds, what = self._call(function, _all(self.has_steps.values())), "two ints, `(start, stop)`"
+        if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+            found = f"{len(bounds)} values" if isinstance(bounds, tuple | list) else "one value"
+            raise ShapeError(f"this function returns {found}.", defining_line(function), f"It must return {what}.")
+        ends = (self._scalar(x, function, what) for x in bounds)
+        return [(np if isinstance(x, np.integer) else jnp).clip(x, np.int32(0), np.int32(count)) for x in ends]
+
     def place_steps(self, ids: list[Any]) -> None:
+        """A skipped step stands on the nearest step that runs, so the pipeline fetches nothing for it."""
+        waits: list[tuple[Any, bool]] = []  # whether an outer axis is being skipped, and whether after its range
         for axis, count, step in zip(self.grid.axes, self.grid.shape, ids):
             function, count = self.options.steps.get(axis), max(count, 1)
+            for skipped, after in reversed(waits) if count > 1 else ():
+                step = lax.select(skipped, np.int32(count - 1 if after else 0), step)
             if function is None or function is reversed:
                 self.steps[axis] = Step(step if function is None else count - 1 - step, step == 0, step == count - 1)
                 continue
-            bounds = self._call(function, self._live(self.has_steps))
-            bounds = bounds if isinstance(bounds, tuple | list) and len(bounds) == 2 else [bounds] * 2 + [None]
-            start, stop, *_ = [
-                jnp.clip(self._scalar(x, function, "two ints, `(start, stop)`"), 0, count) for x in bounds
-            ]
-            # A skipped step stands on the nearest block that runs, so the pipeline fetches nothing for it.
-            self.steps[axis] = Step(
-                lax.max(lax.min(lax.max(step, start), stop - 1), np.int32(0)), step == start, step == stop - 1
-            )
+            start, stop = self._range(function, count)
+            nearest = lax.max(lax.min(lax.max(step, start), stop - np.int32(1)), np.int32(0))
+            self.steps[axis] = Step(nearest, step == start, step == stop - 1)
             self.running &= (start <= step) & (step < stop)
-            self.has_steps[axis] = start < stop
-
-    def _live(self, axes: Any) -> Any:
-        flags = [self.has_steps[axis] for axis in axes if axis in self.has_steps]
-        return functools.reduce(operator.and_, flags) if flags else None
+            self.has_steps[axis] = jnp.less(start, stop)
+            waits.append(((step >= stop) | (start >= stop), True))
+            if not isinstance(start, np.integer) or start:
+                waits.append((step < start, False))
 
     def _window(self, ref: Parameter, axis: str, length: int) -> Position:
-        function = self.options.window[ref.name][axis]
-        live = self._live(map(self.signature.spelled, wanted_names(function)) if ref.kind.returned else self.has_steps)
-        found = self._call(function, live)
-        what = "an int, `sp.ds(start, size)` with a static size and no stride, or for an input a list of ints"
+        function, live = self.options.window[ref.name][axis], _all(self.has_steps.values())
+        reads: list[tuple[Any, Any]] = []
+        found = self._call(function, live, reads)
         if isinstance(found, list | tuple) and found and not ref.kind.returned:
-            kind, starts, size = "list", self._call(function, live, lenient=True), len(found)
-        elif isinstance(found, pl.Slice) and not found.is_dynamic_size and found.stride == 1 and found.size > 0:
-            kind, starts, size = "window", [found.start], operator.index(found.size)
+            kind, starts, size = "list", found, len(found)
         else:
-            kind, starts, size = "element", [found], 1
+            found, reads = self._call(function, live) if reads else found, []
+            if isinstance(found, pl.Slice) and not found.is_dynamic_size and found.stride == 1 and found.size > 0:
+                kind, starts, size = "window", [found.start], operator.index(found.size)
+            else:
+                kind, starts, size = "element", [found], 1
+        what = "an int, `sp.ds(start, size)` with a static size and no stride, or for an input a list of ints"
         starts = [self._scalar(start, function, what) for start in starts]
-        return Position(
-            [start if live is None else lax.select(live, start, np.int32(0)) for start in starts],
-            kind,
-            size,
-            length,
-            axis,
-        )
+        if kind != "window":
+            starts = [x + length if isinstance(x, np.integer) and -length <= x < 0 else x for x in starts]
+        if live is not None:  # with no steps to run, any block that exists will do
+            low = 1 - size if kind == "window" else 0
+            starts = [lax.select(live | ((low <= x) & (x < length)), x, np.int32(0)) for x in starts]
+        return Position(starts, kind, size, length, axis, reads)
 
     def positions(self, ref: Parameter) -> list[Position]:
         """One for each dimension of the array, once each `*batch` is flattened."""
