@@ -97,7 +97,7 @@ class Kernel:
         inputs = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in types}
         binding = bind(self.signature, inputs, {name: value for name, _, value in statics}, self.options.dtype)
         building, program = self._building(binding, self.options)
-        return dispatch.Launch(program, building.before, building.after)
+        return dispatch.Launch(replace(program, automatic=self.options.block is None), building.before, building.after)
 
     def prepared(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dispatch.Launch, list[Any]]:
         """The checked launch for a call, and the call's arrays."""

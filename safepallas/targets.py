@@ -11,6 +11,7 @@ import jax
 from jax.experimental.pallas import tpu as pltpu
 
 from safepallas import _jax
+from safepallas.automatic import choose_blocks
 from safepallas.backends import cpu
 from safepallas.errors import TargetError, listing
 from safepallas.ir.program import Program
@@ -52,8 +53,14 @@ class Target:
         """Whether the CPU runtime does the work. Mosaic cannot take empty arrays or grids, and XLA runs anywhere."""
         return self.name == "cpu" or program.size == 0 or any(0 in operand.shape for operand in program.operands)
 
+    def tiled(self, program: Program) -> Program:
+        """The program with automatic blocks for this target. The CPU runtime is fastest on whole axes."""
+        if not program.automatic or self.is_emulated(program):
+            return program
+        return choose_blocks(program, self.tpu_chip if self.name.startswith("tpu") else None)
+
     def plan(self, program: Program) -> Plan:
-        return plan(program, on_device=not self.is_emulated(program))
+        return plan(self.tiled(program), on_device=not self.is_emulated(program))
 
     def run(self, program: Program, arguments: Sequence[Any]) -> tuple[list[Any], Any]:
         """Traces the program. Returns its outputs, and its fault record if it has one."""

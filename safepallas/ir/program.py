@@ -272,6 +272,8 @@ class Program:
     """Captured arrays. They follow the caller's arguments."""
     typed: bool = True
     """Whether the padding rules for typed kernels apply, rather than those for existing Pallas code."""
+    automatic: bool = False
+    """Whether a target may tile the dimensions that are whole, since the kernel names no blocks."""
     unchecked: frozenset[str] = frozenset()
     ledgers: tuple[Buffer, ...] = ()
     """Records that checks keep on the CPU runtime: zero at first, and alive across the whole grid."""

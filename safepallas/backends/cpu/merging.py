@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safepallas.analysis.linear import Lane
-from safepallas.backends.cpu.threads import Thread, input_key
+from safepallas.analysis.threads import Thread, input_key
 from safepallas.ir import numerics
 from safepallas.ir.program import ACCESSES, BOOL, Atom, Const, Op, Program, View, is_const, walk
 

@@ -69,7 +69,8 @@ def _links(op: Op) -> Iterator[tuple[list[Node], str]]:
         yield from ((nodes, "keeps" if label in labels.output else "combines") for label, nodes in groups.items())
 
 
-def _spread(program: Program, thread: Thread, seeds: list[Node]) -> bool:
+def spread(program: Program, thread: Thread, seeds: list[Node]) -> bool:
+    """Adds every dimension that runs in lockstep with the seeds. False if some op mixes lanes along one."""
     links: dict[Node, list[tuple[list[Node], str, Op]]] = defaultdict(list)
     for op in walk(program.body):
         for nodes, effect in _links(op):
@@ -88,7 +89,7 @@ def _spread(program: Program, thread: Thread, seeds: list[Node]) -> bool:
                 return False
             thread.combining |= {op} if effect == "combines" else set()
             todo += nodes
-    return all((buffer, thread.dims[buffer]) in seeds for buffer in program.operand_of if buffer in thread.dims)
+    return True
 
 
 def _uses_positions_soundly(program: Program, thread: Thread) -> bool:
@@ -142,4 +143,7 @@ def follow(program: Program, axis: Axis) -> Thread | None:
     thread = Thread(axis, block, size, Scalars(program.definitions, program.axes))
     if not (block and size) or math.ceil(size / block) != axis.size or (axis.size == 1 and block == size):
         return None
-    return thread if _spread(program, thread, seeds) and _uses_positions_soundly(program, thread) else None
+    if not spread(program, thread, seeds):
+        return None
+    tiled = all((buffer, thread.dims[buffer]) in seeds for buffer in program.operand_of if buffer in thread.dims)
+    return thread if tiled and _uses_positions_soundly(program, thread) else None
