@@ -148,9 +148,32 @@ def can_call_host(ctx: Any, platform: str) -> bool:
     return not exporting and {"cuda": "gpu"}.get(platform, platform) in present
 
 
+def call_host_on_every_device(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
+    """Lowers a callback with no sharding. `pure_callback` runs on one device, and refuses a partly manual mesh."""
+    from jax._src.callback import emit_python_callback
+
+    options = {"has_side_effect": False, "returns_token": False}
+    return emit_python_callback(ctx, function, None, operands, ctx.avals_in, ctx.avals_out, **options)[0]  # type: ignore[arg-type]
+
+
+def axes_in_lockstep(ctx: Any) -> tuple[Any, ...]:
+    """The mesh axes whose devices are sure to reach this point: it is directly in a `shard_map` over them all."""
+    from jax._src.lib.mlir import ir
+
+    owner, context = ir.InsertionPoint.current.block.owner.operation, ctx.module_context.axis_context
+    if owner.name != "sdy.manual_computation" or owner.parent.name != "func.func":
+        return ()
+    return tuple(context.mesh.axis_names) if context.manual_axes == set(context.mesh.axis_names) else ()
+
+
 def unfiltered_tracebacks() -> contextlib.AbstractContextManager[Any]:
     """Keeps JAX's own frames in tracebacks: their locals say which ref or value an error is about."""
     return _config.traceback_filtering("off")
+
+
+def tpu_key_kind(dtype: Any) -> str | None:
+    """For a key of the TPU's generator: "seeded", or "stateful" for the placeholder of `pltpu.stateful_bits`."""
+    return {"key<pl>": "seeded", "key<_pl_stateful>": "stateful"}.get(str(dtype))
 
 
 def is_key(dtype: Any) -> bool:

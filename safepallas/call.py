@@ -16,8 +16,9 @@ from jax.extend.core import Literal
 
 from safepallas import _jax, dispatch
 from safepallas.checks.faults import check_names
-from safepallas.errors import user_facing
+from safepallas.errors import TargetError, user_facing
 from safepallas.ir.source import Source, calling_line
+from safepallas.report import Report, explain
 from safepallas.targets import Target
 from safepallas.trace.failures import translated
 from safepallas.trace.memory import Unsupported
@@ -37,6 +38,10 @@ def _ref_names(kernel: Callable[..., None], refs: Sequence[Any], named: Mapping[
     )
     names = dict(leaves)
     return [names[id(ref)] for ref in jax.tree.leaves((refs, named))]
+
+
+def _key_words(*arrays: Any) -> list[Any]:
+    return [jax.random.key_data(x) if _jax.is_key(x.dtype) else x for x in arrays]
 
 
 class PallasCall:
@@ -105,7 +110,7 @@ class PallasCall:
                 program = import_call(calls[0], names, self.source, self.unchecked)
         except Unsupported:
             return None
-        return dispatch.Launch(program, after=functools.partial(jax.tree.unflatten, jax.tree.structure(result)))
+        return dispatch.Launch(program, _key_words, functools.partial(jax.tree.unflatten, jax.tree.structure(result)))
 
     def prepared(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dispatch.Launch | None, list[Any]]:
         """The checked launch for a call, and the call's arrays."""
@@ -116,6 +121,7 @@ class PallasCall:
         ]
         if any(isinstance(x, jax.Ref) for x in arrays):
             return None, arrays
+        dispatch.require_static_shapes(self.__name__, arrays)
         context = jax.config.jax_enable_x64, _jax.debug_checks_enabled(), Target("tpu").tpu_chip
         return self._launch(tree, tuple((x.shape, x.dtype) for x in arrays), context), arrays
 
@@ -142,6 +148,19 @@ class PallasCall:
         fixed = copy.copy(self)
         fixed.target = Target(target, chip)
         return fixed
+
+    def _checked(self, args: tuple[Any, ...]) -> tuple[dispatch.Launch, list[Any]]:
+        launch, arrays = self.prepared(args, {})
+        if launch is None:
+            summary = f"`{self.__name__}` uses a feature that only JAX can run, so safepallas does not look inside it."
+            raise TargetError(summary, self.source.line, "Call it as usual: it is handed to `pl.pallas_call`.")
+        return launch, arrays
+
+    @user_facing
+    def explain(self, *args: Any, target: str | None = None, chip: str | None = None) -> Report:
+        """The grid, edges, derived masks, run-time checks and memory of a call. It takes what `lower` takes."""
+        own = self._chosen_target() or Target.of(jax.default_backend())
+        return explain(self._checked(args)[0].program, Target(target or own.name, chip or own.chip))
 
     @user_facing
     def lower(self, *args: Any, target: str | None = None, chip: str | None = None) -> jax.stages.Lowered:

@@ -86,6 +86,8 @@ class Lanes:
                 return self.less(x, y + (op.name[1] == "e"), atom.shape)
         elif op.name in ("and", "or", "not", "edge_mask"):
             parts = [self.truth(x, depth - 1) for x in op.inputs]
+            if sum(len(list(literals(part))) for part in parts) > LARGEST:
+                return self.flag(atom)
             return negation(*parts) if op.name == "not" else either(*parts) if op.name == "or" else both(*parts)
         elif op.name in ("broadcast", "transpose", "reshape"):
             inner, moved = self.truth(op.inputs[0], depth - 1), signature(op).dim_map(0)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from functools import lru_cache
+
 from safepallas.analysis.linear import Linear
 from safepallas.ir.program import Var
 
@@ -36,8 +38,11 @@ class Junction:
 
 
 Predicate = bool | Negative | Flag | Junction
+_WORTH_SIMPLIFYING = 32
+"""Simplifying takes time that grows steeply with the number of literals."""
 
 
+@lru_cache(maxsize=4096)
 def negation(p: Predicate) -> Predicate:
     if isinstance(p, Negative):
         return Negative(-p.value - 1)
@@ -56,6 +61,7 @@ def parts_of(p: Predicate, every: bool = True) -> tuple[Predicate, ...]:
     return () if p is every else (p,)
 
 
+@lru_cache(maxsize=16384)
 def implies(p: Predicate, q: Predicate) -> bool:
     """True only if it does; some implications are missed."""
     if p == q or p is False or q is True:
@@ -79,7 +85,7 @@ def both(*predicates: Predicate) -> Predicate:
         return False
     if len(parts) < 2:
         return parts[0] if parts else True
-    for part in list(parts):
+    for part in list(parts) if sum(len(list(literals(part))) for part in parts) <= _WORTH_SIMPLIFYING else ():
         others = [other for other in parts if other is not part]
         if any(implies(other, part) for other in others):
             parts = others

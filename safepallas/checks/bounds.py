@@ -12,7 +12,7 @@ from safepallas.analysis.questions import Answers
 from safepallas.analysis.regions import inside_along, is_quiet, limits
 from safepallas.checks.faults import Checker, Fault
 from safepallas.errors import OutOfBoundsError, SafetyError
-from safepallas.ir.blocks import block_start, place_blocks
+from safepallas.ir.blocks import block_start, place_blocks, stored_size
 from safepallas.ir.program import FALSE, TRUE, Atom, BlockDim, Op, Operand, Program, Span, View, is_const
 from safepallas.ir.source import Source
 
@@ -130,7 +130,11 @@ class Bounds(Checker):
         near = span._replace(start=b.clamp(span.start, -reach, size))
         within = inside_along(self.lanes, View(view.buffer, (*view.spans[:dim], near, *view.spans[dim + 1 :])), dim)
         length = span.length and b.clamp(span.length, 0, span.size or 0)
-        start = near.start if spills else b.clamp(span.start, 0, b.sub(size, length or reach))
+        start = (
+            near.start
+            if spills
+            else b.clamp(span.start, 0, b.sub(stored_size(view.buffer, dim), length) if length else size - reach)
+        )
         return Span(start, span.size, span.stride, length=length, spills=spills), self.lanes.mask(within, view.shape)
 
     def _check(self, op: Op, view: View, key: tuple[int, int], strays: Predicate, must_land: Atom | None) -> None:

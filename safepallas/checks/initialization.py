@@ -68,8 +68,8 @@ def check_initialization(program: Program, errors: list[SafetyError]) -> Program
     found: list[SafetyError] = []
     guarded = trace_each(program, _Unwritten, [[buffer] for buffer in _unwritten(program)], found)
     parallel = [axis.name for axis in program.axes if axis.parallel and axis.size != 1]
-    for buffer in program.scratch if found and parallel else ():
-        if buffer in _unwritten(program) and not is_clean(program, _Unwritten, [buffer]):
+    for buffer in _unwritten(program) if found and parallel else ():
+        if not is_clean(program, _Unwritten, [buffer]):
             read = _first_read(program, buffer)
             if read and is_clean(program.with_parallel(0), _Unwritten, [buffer]):
                 remedy = (

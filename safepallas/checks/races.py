@@ -16,7 +16,8 @@ from safepallas.checks.faults import Checker, Fault, check, in_program
 from safepallas.checks.visits import Visits, owner_number
 from safepallas.errors import RaceError, SafetyError
 from safepallas.ir.blocks import place_blocks
-from safepallas.ir.program import ACCESSES, INT, WRITES, Atom, Buffer, Op, Operand, Program, Space, walk
+from safepallas.ir.program import ACCESSES, INT, WRITES, Atom, Buffer, Const, Op, Operand, Program, Space, walk
+from safepallas.ir.prune import needed
 
 _CONFLICTS = {"store": ("store", "load", "atomic"), "load": ("store", "atomic"), "atomic": ("store", "load")}
 
@@ -86,6 +87,18 @@ def _accesses(program: Program, buffer: Buffer) -> list[Op]:
     return [op for op in walk(program.body) if op.name in ACCESSES and op.view.buffer is buffer and not is_quiet(op)]
 
 
+def serves_as_scratch(program: Program, operand: Operand) -> bool:
+    """Whether an output of a `pallas_call` is only working memory for the other outputs, as older kernels have it.
+
+    Each parallel program must then start it afresh, and the back ends run them in turn.
+    """
+    if program.typed or operand.argument is not None or not all(isinstance(b.index, Const) for b in operand.block):
+        return False
+    others = {other.buffer for other in program.outputs} - {operand.buffer}
+    feeding = needed(program.body, lambda op: op.name in WRITES and op.view.buffer in others)
+    return any(op.name == "load" and op.view.buffer is operand.buffer for op in feeding)
+
+
 def check_grid_races(program: Program, skeleton: Skeleton, errors: list[SafetyError]) -> list[Operand]:
     """Checks what the positions of blocks and windows show. Returns the outputs that are left for a run to check."""
     undecided, parallel = [], any(axis.parallel and axis.size != 1 for axis in program.axes)
@@ -96,7 +109,7 @@ def check_grid_races(program: Program, skeleton: Skeleton, errors: list[SafetyEr
         if operand.buffer.space is not Space.GLOBAL:
             if (boxes := blocks_of(program, skeleton, operand)) is None:
                 found = None
-            elif 0 not in operand.shape:
+            elif 0 not in operand.shape and not serves_as_scratch(program, operand):
                 found = (parallel and not only_atomics and overlap(program, operand, [("store", boxes)])) or revisit(
                     program, operand, boxes
                 )

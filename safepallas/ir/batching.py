@@ -50,5 +50,5 @@ class _Batch(Rewriter):
 
 
 def batch(program: Program, size: int, batched: Sequence[bool]) -> Program:
-    """The arguments marked in `batched`, which must include all that outputs start as, and all outputs, gain a dimension."""
+    """The arguments marked in `batched`, which must include all that the body writes, and all outputs, gain a dimension."""
     return _Batch(program, size, batched).rewrite()

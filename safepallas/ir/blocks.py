@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from safepallas.ir.builder import Builder
 from safepallas.ir.interpreter import Rewriter
-from safepallas.ir.program import Atom, Axis, BlockDim, Op, Operand, Program, Var, View, const
+from safepallas.ir.program import Atom, Axis, BlockDim, Buffer, Op, Operand, Program, Space, Var, View, const
 from safepallas.ir.prune import computing, needed, placement
 
 
@@ -22,6 +22,12 @@ def bytes_moved(b: Builder, view: View) -> Atom:
     for span in view.spans:
         total = b.mul(total, span.length or 1)
     return total
+
+
+def stored_size(buffer: Buffer, dim: int) -> int:
+    """A dimension's size with its padding. A TPU keeps a global array in whole tiles, which a copy may run on into."""
+    tiles = {1: 128, 2: max(8, 32 // buffer.dtype.itemsize)} if buffer.space is Space.GLOBAL else {}
+    return buffer.shape[dim] + -buffer.shape[dim] % tiles.get(len(buffer.shape) - dim, 1)
 
 
 def last_id(axis: Axis) -> Atom:

@@ -31,14 +31,16 @@ def is_user_file(file: str) -> bool:
     return file.startswith(_SHIPPED_KERNELS) or not file.startswith((*_LIBRARIES, "<@beartype", "<frozen"))
 
 
-def _first_user_line(frames: Iterable[tuple[str, int]]) -> Line | None:
-    return next((Line(file, number) for file, number in frames if is_user_file(file)), None)
+def _first_user_line(frames: Iterable[tuple[str, int, str]]) -> Line | None:
+    written = (frame for frame in frames if frame[0] != "<string>" or "__init__" not in frame[2])  # not a dataclass's
+    return next((Line(file, number) for file, number, _ in written if is_user_file(file)), None)
 
 
 class Source:
     """Where an operation came from. Decoding a traceback is slow, so it waits until a message needs it."""
 
-    def __init__(self, origin: Any = None) -> None:
+    def __init__(self, origin: Any = None, enclosing: Source | None = None) -> None:
+        self.enclosing = enclosing
         self.origin = origin
         """A `Line`, a JAX traceback or None."""
 
@@ -46,7 +48,8 @@ class Source:
     def line(self) -> Line | None:
         if self.origin is None or isinstance(self.origin, Line):
             return self.origin
-        return _first_user_line((frame.file_name, frame.line_num) for frame in self.origin.frames)
+        own = _first_user_line((frame.file_name, frame.line_num, frame.function_name) for frame in self.origin.frames)
+        return own or (self.enclosing and self.enclosing.line)  # JAX cuts some tracebacks short
 
     def inside(self, *functions: str) -> bool:
         """Whether one of these functions of JAX made the operation."""
@@ -65,12 +68,12 @@ NOWHERE = Source()
 
 def calling_line() -> Line | None:
     frames = traceback.walk_stack(inspect.currentframe())
-    return _first_user_line((frame.f_code.co_filename, number) for frame, number in frames)
+    return _first_user_line((frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames)
 
 
 def raising_line(error: BaseException) -> Line | None:
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-    return _first_user_line((frame.f_code.co_filename, number) for frame, number in frames)
+    return _first_user_line((frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames)
 
 
 def defining_line(function: Callable[..., Any]) -> Line | None:

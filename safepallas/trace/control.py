@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import jax
 from jax.extend.core import Literal
 
 from safepallas import _jax
@@ -27,6 +28,12 @@ def _register(im: Importer, name: str, like: Any, value: Atom | None = None) -> 
 @rule("jit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
 def _call(im: Importer, eqn: Any, *inputs: Any) -> list[Any]:
     return im.inline(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], inputs, eqn.params.get("name"))
+
+
+@rule("call_hi_primitive")
+def _expand(im: Importer, eqn: Any, *inputs: Atom) -> list[Any]:
+    expansion = jax.make_jaxpr(partial(eqn.primitive.to_lojax, **eqn.params))(*(var.aval for var in eqn.invars))
+    return im.inline(expansion, inputs, "an expansion")
 
 
 @rule("platform_index")

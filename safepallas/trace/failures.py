@@ -16,15 +16,21 @@ from safepallas.errors import Line, OutOfBoundsError, RefTypeError, SafetyError,
 from safepallas.ir.source import is_user_file, raising_line
 
 _LOAD_FIRST = "Load the ref first, with `[...]`."
+_BLOCK_SHAPED = "A ref has its block's shape, not its array's."
 _KINDS: list[tuple[str, type[SafetyError], str]] = [
     (r"Out of bound|out of bounds", OutOfBoundsError, "Keep the index inside the ref's shape."),
     (r"Invalid dtype for", RefTypeError, "Cast the value with `.astype(ref.dtype)`."),
-    (r"Cannot store a Ref|Ref(<.*?>)?\{|AbstractRef|TransformedRef|safepallas\.refs|\b(In|Out|InOut|Scratch|SmemIn|Gmem\w+)\(\w+: ", RefTypeError, _LOAD_FIRST),
-    (r"Can only call `\w+` on a `Ref`", RefTypeError, "Pass the ref itself, or a view such as `ref.at[index]`, not a loaded value."),
-    (r"indices.* must not be longer|[Tt]oo many indices|Block shape for|Index map function|[Pp]ytree for `(in|out)_specs`|input_output_aliases", ShapeError, ""),
-    (r"Invalid shape for|[Ii]ncompatible shapes|requires .*(shape|dimensions)|[Cc]annot (reshape|broadcast|concatenate)|same shape", ShapeError, "A ref has its block's shape, not its array's."),
+    (r"Invalid shape for", ShapeError, _BLOCK_SHAPED),
+    (r"Cannot store a Ref|Ref(<.*?>)?\{|AbstractRef|TransformedRef|safepallas\.refs", RefTypeError, _LOAD_FIRST),
+    (r"\b(In|Out|InOut|Scratch|SmemIn|Gmem\w+)\(\w+: ", RefTypeError, _LOAD_FIRST),
+    (r"indices.* must not be longer|[Tt]oo many indices", ShapeError, "A block dimension that is None is dropped."),
+    (r"Block shape for|Index map function", ShapeError, "Give one entry for each dimension of the array."),
+    (r"[Pp]ytree for `(in|out)_specs`", ShapeError, "Give one spec for each operand."),
+    (r"input_output_aliases", ShapeError, "Alias an input to an output of the same shape and dtype."),
+    (r"[Ii]ncompatible shapes|requires .*(shape|dimensions)|same shape", ShapeError, _BLOCK_SHAPED),
+    (r"[Cc]annot (reshape|broadcast|concatenate)", ShapeError, _BLOCK_SHAPED),
     (r"requires arguments to have the same dtypes", RefTypeError, "Cast one operand with `.astype`."),
-]  # fmt: skip
+]
 
 
 def _frames(error: BaseException) -> list[FrameType]:

@@ -14,9 +14,9 @@ from safepallas.errors import RefTypeError
 from safepallas.ir.builder import Builder
 from safepallas.ir.program import Atom, Axis, Buffer, Operand, Program, Space, View, const
 from safepallas.ir.source import Source, is_user_file
-from safepallas.trace import control, memory, values
+from safepallas.trace import control, copies, memory, random, values
 
-__all__ = ["Importer", "control"]  # `control` is imported for the rules that it registers
+__all__ = ["Importer", "control", "copies", "random"]  # the modules register their rules
 
 
 class Importer:
@@ -78,7 +78,7 @@ class Importer:
         if name and not is_user_file(jaxpr.debug_info.func_filename or ""):
             self._library_calls = [*self._library_calls, name]
         for eqn in jaxpr.eqns:
-            self.b.source = source if self._library_calls else Source(eqn.source_info.traceback)
+            self.b.source = source if self._library_calls else Source(eqn.source_info.traceback, source)
             results = self._rule(eqn)(self, eqn, *map(read, eqn.invars))
             env.update(zip(eqn.outvars, results if isinstance(results, list) else [results]))
         self.equations, self._used, self._library_calls = outer

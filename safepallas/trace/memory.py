@@ -11,7 +11,6 @@ from jax.experimental import pallas as pl
 
 from safepallas import _jax
 from safepallas.errors import RefTypeError
-from safepallas.ir.blocks import bytes_moved
 from safepallas.ir.builder import Builder
 from safepallas.ir.program import INT, TRUE, Atom, Buffer, Const, Space, Span, View, const, is_const
 from safepallas.trace.values import rule
@@ -28,6 +27,8 @@ def buffer_for(name: str, aval: Any, source: Any) -> Buffer:
     """The buffer behind a raw ref of this type."""
     if kind := _jax.semaphore_type(aval.dtype):
         return Buffer(name, tuple(aval.shape), INT, Space.SEMAPHORE, source, kind)
+    if _jax.tpu_key_kind(aval.dtype) and not aval.shape:
+        return Buffer(name, (1, 2), np.dtype(np.uint32), Space.SCALAR, source)
     spaces = {"smem": Space.SCALAR, "any": Space.GLOBAL, "hbm": Space.GLOBAL, "gmem": Space.GLOBAL}
     return Buffer(name, tuple(aval.shape), aval.dtype, spaces.get(str(aval.memory_space), Space.BLOCK), source)
 
@@ -220,57 +221,3 @@ def _new_ref(im: Importer, eqn: Any, *value: Atom) -> Buffer:
 @rule("freeze")
 def _freeze(im: Importer, eqn: Any, buffer: Buffer) -> Atom:
     return im.b.load(View.of(buffer))
-
-
-def _plain_view(im: Importer, buffer: Any, layers: Any = ()) -> View:
-    if not isinstance(buffer, Buffer):
-        buffer, layers = buffer.ref, buffer.transforms
-    if not isinstance(buffer, Buffer) or (place := Place(im, buffer, layers)).staged:
-        raise Unsupported("a copy of a reshaped, bitcast or selected ref")
-    return place.view
-
-
-def _copy_views(im: Importer, eqn: Any, leaves: Sequence[Any]) -> tuple[View, View, View, Atom]:
-    """The source, destination and semaphore of a local copy, and which of its lanes it moves."""
-    source, destination, semaphore, sender, device = eqn.params["tree"].unflatten(leaves)
-    if sender is not None or device is not None or semaphore is None or eqn.params.get("add"):
-        raise Unsupported("a remote copy")
-    b, views = im.b, [_plain_view(im, ref) for ref in (source, destination)]
-    shape = tuple(map(min, *(view.shape for view in views))) if views[0].shape else ()
-    mask: Atom = TRUE
-    for number, view in enumerate(views):
-        spans = [
-            span if dim is None else span._replace(size=shape[dim]) for span, dim in zip(view.spans, view.lane_dims)
-        ]
-        views[number] = View(view.buffer, tuple(spans))
-        lengths = [(dim, span.length) for span, dim in zip(spans, view.lane_dims) if span.length and dim is not None]
-        mask = b.all_of(mask, *(b.less(b.iota(shape, dim), length) for dim, length in lengths))
-    return views[0], views[1], _plain_view(im, semaphore), mask
-
-
-@rule("dma_start")
-def _start_copy(im: Importer, eqn: Any, *leaves: Any) -> None:
-    source, destination, semaphore, mask = _copy_views(im, eqn, leaves)
-    value = im.b.load(source, mask, copy=True)
-    im.b.effect("store", [im.b.broadcast(mask, value.shape), value], [destination, semaphore])
-
-
-@rule("dma_wait")
-def _wait_for_copy(im: Importer, eqn: Any, *leaves: Any) -> None:
-    source, destination, semaphore, _ = _copy_views(im, eqn, leaves)
-    im.b.effect("wait", [bytes_moved(im.b, destination)], [semaphore, source, destination])
-
-
-@rule("semaphore_signal", "semaphore_wait")
-def _semaphore(im: Importer, eqn: Any, *leaves: Any) -> None:
-    buffer, layers, amount, *remote = jax.tree.unflatten(eqn.params["args_tree"], leaves)
-    remote = [part for part in remote if part is not None and part != TRUE]  # before 0.12 a wait's `decrement` is here
-    if remote or not eqn.params.get("decrement", True):
-        raise Unsupported("a semaphore of another core")
-    im.b.effect(eqn.primitive.name.removeprefix("semaphore_"), [amount], [_plain_view(im, buffer, layers)])
-
-
-@rule("semaphore_read")
-def _read_semaphore(im: Importer, eqn: Any, *leaves: Any) -> Atom:
-    view = _plain_view(im, *jax.tree.unflatten(eqn.params["args_tree"], leaves))
-    return im.b.convert(im.b.load(view, count=True), eqn.outvars[0].aval.dtype)

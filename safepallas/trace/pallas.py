@@ -92,6 +92,8 @@ def import_call(eqn: Any, names: Sequence[str], source: Source, unchecked: froze
             pipeline_mode=blocks.pipeline_mode,
             source=where,
         )
+        if _jax.is_key(blocks.array_aval.dtype):  # the call passes its words
+            operand = Operand.whole(operand.buffer, argument, result)
         if operand.buffer.space is Space.GLOBAL and operand.buffer.shape != operand.shape:
             raise Unsupported("blocks of an array in global memory")
         operands.append(operand)

@@ -230,16 +230,6 @@ def _dot(im: Importer, eqn: Any, x: Atom, y: Atom) -> list[Atom]:
     return _emit(im, eqn, "dot", [x, y], dimension_numbers=numbers, precision=eqn.params["precision"])
 
 
-@rule("prng_seed")
-def _prng_seed(im: Importer, eqn: Any, *seeds: Atom) -> None:
-    im.b.effect("prng_seed", seeds)
-
-
-@rule("prng_random_bits")
-def _prng_bits(im: Importer, eqn: Any) -> list[Atom]:
-    return _emit(im, eqn, "prng_bits", [])
-
-
 @rule("debug_print")
 def _print(im: Importer, eqn: Any, *values: Atom) -> None:
     im.b.effect("print", values, format=eqn.params["fmt"], original=eqn)
