@@ -15,9 +15,10 @@ from jax.interpreters import ad, batching, mlir
 
 from safepallas import _jax
 from safepallas.backends import NO_FAULT
-from safepallas.errors import SafetyError, TargetError
+from safepallas.errors import SafetyError, ShapeError, TargetError
 from safepallas.ir.batching import batch
 from safepallas.ir.program import Program
+from safepallas.ir.source import calling_line
 from safepallas.plan import plan
 from safepallas.targets import PLATFORMS, Target
 
@@ -35,6 +36,22 @@ def _require_platform(program: Program, target: Target, platform: str) -> None:
         )
 
 
+def require_static_shapes(name: str, arguments: Sequence[Any]) -> None:
+    for x in arguments:
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            raise ShapeError(
+                f"`{name}` is given an array with the symbolic shape {x.shape}.",
+                calling_line(),
+                "A kernel is checked for one shape at a time. Fix the sizes, or `vmap` over the symbolic one.",
+            )
+
+
+def _gathered(x: Any) -> Any:
+    """A kernel sees whole arrays, so one that is sharded along an explicit mesh axis is replicated first."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
 class Launch:
     """A checked program, with the reshaping that goes before and after it."""
 
@@ -46,7 +63,7 @@ class Launch:
         self._compiled = cache(lambda target: jax.jit(partial(self._traced, target)))
 
     def _traced(self, target: Target, *arguments: Any) -> tuple[Any, Any]:
-        outputs, record = target.run(self.program, self.before(*arguments))
+        outputs, record = target.run(self.program, self.before(*map(_gathered, arguments)))
         return self.after(outputs), record
 
     def eagerly(self, arguments: Sequence[Any], target: Target | None) -> Any:
@@ -61,7 +78,7 @@ class Launch:
     def __call__(self, arguments: Sequence[Any], target: Target | None) -> Any:
         if _jax.is_eager():
             return self.eagerly(arguments, target)
-        return self.after(_bind(self.program, target, self.before(*arguments)))
+        return self.after(_bind(self.program, target, self.before(*map(_gathered, arguments))))
 
 
 def _types(arguments: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -97,26 +114,42 @@ def _run_eagerly(*arguments: Any, program: Program, target: Target | None, emitt
     return _launch_of(program).eagerly(arguments, target)
 
 
+_raise_p = core.Primitive("safepallas_raise")
+"""Hands a fault record to the host. It stands in for the outputs, so that nothing can use them first."""
+_raise_p.multiple_results = True
+_raise_p.def_abstract_eval(lambda record, *, fail, types: [jax.core.ShapedArray(t.shape, t.dtype) for t in types])
+mlir.register_lowering(
+    _raise_p,
+    mlir.lower_fun(lambda record, *, fail, types: jax.pure_callback(fail, list(types), record)),
+    cacheable=False,
+)
+mlir.register_lowering(
+    _raise_p, lambda ctx, record, *, fail, types: _jax.call_host_on_every_device(ctx, fail, [record]), platform="cpu"
+)
+
+
 def _lower(platform: str, ctx: Any, *values: Any, program: Program, target: Target | None, emitted: Any) -> Any:
     chosen = target or Target.of(platform)
     _require_platform(program, chosen, platform)
     chosen = Target(chosen.name, chosen.tpu_chip) if chosen.name == "tpu" else chosen
     can_report = _jax.can_call_host(ctx, platform)
+    # If one CPU device fails alone, XLA leaves the others waiting at their next collective, and then aborts.
+    peers = _jax.axes_in_lockstep(ctx) if platform == "cpu" else ()
+    checked = chosen.plan(program)
 
-    def raise_fault(record: Any) -> None:
-        error = chosen.plan(program).error(record)
-        raise error
+    def fail(record: Any) -> None:
+        raise checked.error(record)
 
     def run(*arguments: Any) -> list[Any]:
         results = core.jaxpr_as_fun(emitted or _emit(program, chosen, _types(arguments)))(*arguments)
-        outputs, record = results[: len(program.outputs)], results[len(program.outputs) :]
-        if not record or not can_report:
+        outputs, record = results[: len(program.outputs)], results[-1]
+        if len(results) == len(outputs) or not can_report:
             return outputs
-        return lax.cond(
-            record[0][0] == NO_FAULT,
-            lambda: outputs,
-            lambda: jax.pure_callback(raise_fault, list(_types(outputs)), *record),
-        )
+        if peers:
+            records = lax.all_gather(record, peers)
+            record = records[jnp.argmin(records[:, 0])]
+        raised = partial(_raise_p.bind, record, fail=fail, types=_types(outputs))
+        return lax.cond(record[0] == NO_FAULT, lambda: outputs, raised)
 
     with _jax.detached():
         results = mlir.lower_fun(run)(inner := _jax.without_mesh(ctx), *values)
@@ -125,9 +158,10 @@ def _lower(platform: str, ctx: Any, *values: Any, program: Program, target: Targ
     return results
 
 
+# No lowering is cached: it depends on where the call stands, and on a TPU each callback needs a channel of its own.
 for _platform in PLATFORMS.values():
-    mlir.register_lowering(kernel_p, partial(_lower, _platform), platform=_platform)
-mlir.register_lowering(kernel_p, partial(_lower, "cpu"))
+    mlir.register_lowering(kernel_p, partial(_lower, _platform), platform=_platform, cacheable=False)
+mlir.register_lowering(kernel_p, partial(_lower, "cpu"), cacheable=False)
 
 _batched = lru_cache(maxsize=256)(batch)
 
@@ -136,13 +170,13 @@ def _map(
     arguments: Sequence[Any], dims: Sequence[int | None], *, program: Program, target: Target | None, emitted: Any
 ) -> Any:
     [size] = {x.shape[dim] for x, dim in zip(arguments, dims) if dim is not None}
-    starts = {operand.argument for operand in program.outputs}
+    starts = {o.argument for o in program.operands if o.result is not None or o.buffer in program.mutable}
     mapped = tuple(dim is not None or number in starts for number, dim in enumerate(dims))
     moved = [
         batching.bdim_at_front(x, dim, size) if is_mapped else x for x, dim, is_mapped in zip(arguments, dims, mapped)
     ]
-    if any(axis.size_argument is not None and mapped[axis.size_argument] for axis in program.axes):
-        # Each element has a grid of its own.
+    own_grids = any(axis.size_argument is not None and mapped[axis.size_argument] for axis in program.axes)
+    if own_grids or jax.export.is_symbolic_dim(size):
         one = lambda i: _bind(program, target, [x[i] if is_mapped else x for x, is_mapped in zip(moved, mapped)])
         outputs = lax.map(one, jnp.arange(size))
     else:

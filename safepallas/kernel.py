@@ -15,6 +15,7 @@ from safepallas import dispatch
 from safepallas.errors import RefTypeError, SafetyError, listing, user_facing
 from safepallas.ir.program import Program
 from safepallas.ir.source import calling_line
+from safepallas.report import Report, explain
 from safepallas.targets import Target
 from safepallas.typed.binding import Binding, bind, number_dtype
 from safepallas.typed.building import Building
@@ -126,6 +127,7 @@ class Kernel:
                 raise RefTypeError(
                     f"static parameter `{name}` is given a {type(value).__name__}.", calling_line(), remedy
                 )
+        dispatch.require_static_shapes(signature.name, list(arrays.values()))
         types = tuple((name, x.shape, x.dtype) for name, x in arrays.items())
         return self._launch(types, statics, jax.config.jax_enable_x64), list(arrays.values())
 
@@ -153,14 +155,21 @@ class Kernel:
         changed.target = self.target
         return changed
 
+    def _chosen(self, target: str | None, chip: str | None) -> Target:
+        own = self.target or Target.of(jax.default_backend())
+        return Target(target or own.name, chip or own.chip)
+
+    @user_facing
+    def explain(self, *args: Any, target: str | None = None, chip: str | None = None, **kwargs: Any) -> Report:
+        """The grid, edges, derived masks, run-time checks and memory of a call. It takes what `lower` takes."""
+        return explain(self.prepared(args, kwargs)[0].program, self._chosen(target, chip))
+
     @user_facing
     def lower(
         self, *args: Any, target: str | None = None, chip: str | None = None, **kwargs: Any
     ) -> jax.stages.Lowered:
         """Checks and lowers a call, with no device. The arguments may be `jax.ShapeDtypeStruct`s."""
-        own = self.target or Target.of(jax.default_backend())
-        chosen = Target(target or own.name, chip or own.chip)
-        launch, arrays = self.prepared(args, kwargs)
+        (launch, arrays), chosen = self.prepared(args, kwargs), self._chosen(target, chip)
         return dispatch.lower(lambda *arrays: launch(arrays, chosen), arrays, chosen)
 
 
