@@ -100,9 +100,10 @@ def triton_softmax(x, interpret=False):
 
 def triton_row_sum(x, interpret=False):
     def body(x, total):
-        step = lambda j, sums: sums + _load(x, (pl.program_id(0) * 4, j * 1024), (4, 1024))
+        row = pl.program_id(0) * 4
+        step = lambda j, sums: sums + _load(x, (row, j * 1024), (4, 1024))
         sums = jax.lax.fori_loop(0, pl.cdiv(x.shape[1], 1024), step, jnp.zeros((4, 1024), x.dtype))
-        _store(total, (pl.program_id(0) * 4, 0), sums.sum(1, keepdims=True))
+        _store(total, (row, 0), sums.sum(1, keepdims=True))
 
     return _triton(body, (len(x), 1), x.dtype, (pl.cdiv(len(x), 4),), interpret)(x)[:, 0]
 

@@ -24,6 +24,11 @@ LANE_SEMANTICS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics
 """No layout inference, and no barriers but those that the kernel asks for."""
 
 
+def swizzled(swizzle: int | None) -> tuple[Any, ...]:
+    """The transforms of a ref in shared memory."""
+    return (plgpu.SwizzleTransform(swizzle),) if swizzle else ()  # type: ignore[abstract, unused-ignore]
+
+
 def ref_type(transforms: tuple[Any, ...], write: bool) -> Any:
     """From 0.12, inline MLIR must declare that it does not write an input."""
     return plgpu.RefType(transforms, write=write) if VERSION >= (0, 12) else plgpu.RefType(transforms)
@@ -31,7 +36,7 @@ def ref_type(transforms: tuple[Any, ...], write: bool) -> Any:
 
 def call_external(name: str, inputs: Sequence[Any]) -> Any:
     """Calls a function whose result has the type of its first operand, declaring it if need be."""
-    module = ir.InsertionPoint.current.block.owner.operation
+    module: Any = ir.InsertionPoint.current.block.owner.operation
     while module.name not in ("gpu.module", "builtin.module"):
         module = module.parent
     if name not in ir.SymbolTable(module):

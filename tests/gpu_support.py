@@ -13,9 +13,8 @@ from safepallas.backends.gpu import h100
 if jax.__version_info__ < (0, 11, 2):
     pytest.skip("the GPU target needs jax 0.11.2", allow_module_level=True)
 
-from jax.experimental.pallas import mosaic_gpu as plgpu
-
 from gpu_emulator import emulated, emulated_kernel
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 __all__ = ["emulated_kernel", "plgpu"]
 

@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu_support import emulated_kernel, every_way, needs_compiler, normal, on_device, plgpu
 from jax import lax
 from jax.experimental import pallas as pl
 
-from gpu_support import emulated_kernel, plgpu, every_way, needs_compiler, normal, on_device
 from safepallas import _jax_gpu, gpu
 from safepallas.errors import RefTypeError, ShapeError, TargetError
-
 
 TILED = (plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128))
 

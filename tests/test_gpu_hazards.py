@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu_support import emulate, emulated_kernel, integers, needs_compiler, normal, plgpu
 from jax import lax
 from jaxtyping import Float, Float32, Int32
 
 import safepallas as sp
-from gpu_support import emulate, emulated_kernel, integers, needs_compiler, normal, plgpu
 from safepallas import GmemIn, GmemInOut, In, Out, SmemIn
 
 pytestmark = needs_compiler

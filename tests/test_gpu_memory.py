@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu_support import assert_same, emulate, every_way, integers, needs_compiler, normal, run
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Float32, Int32, Shaped
 
 import safepallas as sp
-from gpu_support import assert_same, emulate, every_way, integers, needs_compiler, normal, run
 from safepallas import GmemIn, GmemInOut, In, InOut, Out, Scratch, SmemIn
 
 BF16 = jnp.bfloat16

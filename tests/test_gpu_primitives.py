@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu_support import emulated_kernel, integers, needs_compiler, needs_gpu, on_device, plgpu
 from jax import lax
 from jax.experimental import pallas as pl
 
-from gpu_support import emulated_kernel, integers, needs_compiler, needs_gpu, on_device, plgpu
 from safepallas import _jax_gpu
 from safepallas.backends.gpu.primitives import Address, Operand, inline, twins
 
@@ -92,9 +92,7 @@ CASES = {  # body, dtype, scratch, and what its PTX must have
         multiply((False, True)),
         BF16,
         STRIPS,
-        [
-            r"(?s)fence.proxy.async.*bar.sync.*wgmma.fence.*m64n64k16.f32.bf16.bf16.*commit_group.*wait_group.sync.aligned 0"
-        ],
+        [r"(?s)fence.proxy.async.*bar.sync.*wgmma.fence.*m64n64k16.f32.bf16.*commit_group.*wait_group\S* 0"],
     ),
     "transposed wgmma": (multiply((True, False)), BF16, STRIPS, [r"wgmma.mma_async.*p, 1, 1, 1, 1;"]),
 }

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu_support import every_way, integers, run
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
 import safepallas as sp
-from gpu_support import every_way, integers, run
 
 SIZES = [1, 2, 3, 8, 17, 24, 32, 64, 70, 128]
 

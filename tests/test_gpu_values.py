@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu_support import check_functions, every_way, integers, normal
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from gpu_support import check_functions, every_way, integers, normal
-
 SPECIAL = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 0.5, 2.5, -1.5, 3e9, -3e9, 1e-30], np.float32)
+
+
+def of_first(name):
+    return lambda x, y: getattr(lax, name)(x)
 
 
 @every_way
@@ -75,7 +78,7 @@ def test_running_reductions_and_sorts(way):
 def test_functions_of_floats(way):
     names = "exp exp2 log log1p expm1 sqrt rsqrt cbrt sin cos tan tanh sinh cosh asin acos atan asinh acosh atanh erf"
     names += " erfc erf_inv lgamma digamma logistic bessel_i0e bessel_i1e square reciprocal"
-    functions = {name: lambda x, y, f=getattr(lax, name): f(x) for name in names.split()} | {
+    functions = {name: of_first(name) for name in names.split()} | {
         "atan2": lax.atan2,
         "pow": lambda x, y: abs(x) ** y,
         "integer powers": lambda x, y: x**5 + y**-2,
@@ -88,9 +91,7 @@ def test_functions_of_floats(way):
 def test_exact_ops_on_special_floats(way):
     x, y = (grid.reshape(-1) for grid in np.meshgrid(SPECIAL, SPECIAL))
     functions = {name: getattr(lax, name) for name in ("max", "min", "rem", "lt", "ge", "ne", "eq")}
-    functions |= {
-        name: lambda x, y, f=getattr(lax, name): f(x) for name in ("floor", "ceil", "sign", "round", "is_finite")
-    }
+    functions |= {name: of_first(name) for name in ("floor", "ceil", "sign", "round", "is_finite")}
     functions |= {
         str(t): lambda x, y, t=t: x.astype(t) for t in ("int32", "uint32", "int8", "uint16", "bool", "float16")
     }
@@ -111,7 +112,7 @@ def test_integers_mean_what_they_do_in_xla(way, dtype):
     names = "add mul div rem max lt shift_left shift_right_logical bitwise_xor"
     names += " shift_right_arithmetic" * (limits.min < 0)
     functions = {name: getattr(lax, name) for name in names.split()}
-    functions |= {name: lambda x, y, f=getattr(lax, name): f(x) for name in ("neg", "sign", "clz", "population_count")}
+    functions |= {name: of_first(name) for name in ("neg", "sign", "clz", "population_count")}
     functions |= {"select": lambda x, y: jnp.where(x > y, ~x, y), "to float": lambda x, y: x.astype(jnp.bfloat16)}
     check_functions(way, functions, x, y, tolerance=0)
 

@@ -3,8 +3,10 @@
 import itertools
 import re
 
+import numpy as np
+
 from gpu_emulator.memory import Memory, Tensor, global_address
-from gpu_emulator.threads import Warpgroup, parse
+from gpu_emulator.threads import THREAD, Warpgroup, parse
 
 _TABLE = 1 << 20
 
@@ -52,9 +54,15 @@ def launch(compiled, buffers):
         descriptor, base, _, rank, sizes, strides, swizzle, box = x
         tensors[descriptor] = Tensor(base, array(sizes, rank), array(strides, rank), swizzle, array(box, rank))
     _, *grid, _, _, _, threads, _, _, shared_bytes, _, _, pointers = calls[-1][1][:14]
-    count = len(set(re.findall(r"_kernel_param_\d+", compiled.ptx)))
+    names = set(re.findall(r"\w+_kernel_param_\d+", compiled.ptx))
     assert threads == 128
-    parameters = [host.get(address, address) for address in array(pointers, count)]
-    program = parse(compiled.ptx)
+    parameters = [host.get(address, address) for address in array(pointers, len(names))]
+    program, buffers, symbols = parse(compiled.ptx), list(buffers), {}
+    for name, size, numbers in re.findall(r"\.(?:global|local) .*\.b8\s+(\w+)\[(\d+)\](?: = \{(.*)\})?;", compiled.ptx):
+        # libdevice has tables, and scratch for each thread
+        symbols[name] = global_address(len(buffers)) + (0 if numbers else THREAD * 16 * int(size))
+        table = [int(number) for number in numbers.split(",") if number]
+        buffers.append(np.pad(np.array(table, np.uint8), (0, 128 * 16 * int(size))))
+    symbols |= {name: value for name, value in zip(sorted(names, key=lambda name: (len(name), name)), parameters)}
     for block in itertools.product(*map(range, grid)):
-        Warpgroup(program, Memory(buffers, shared_bytes, tensors), parameters, block).run()
+        Warpgroup(program, Memory(buffers, shared_bytes, tensors), symbols, block).run()

@@ -45,20 +45,18 @@ def _listed(operand):
 
 
 class Warpgroup:
-    def __init__(self, program, memory, parameters, block):
-        (self.instructions, self.labels), self.memory, self.parameters = program, memory, parameters
+    def __init__(self, program, memory, symbols, block):
+        (self.instructions, self.labels), self.memory = program, memory
         special = {"%tid.x": THREAD, "%laneid": THREAD % 32, "%ntid.x": 128, "%ntid.y": 1, "%tid.y": 0, "%tid.z": 0}
         special |= {f"%ctaid.{axis}": number for axis, number in zip("xyz", block)}
-        self.registers = {name: np.broadcast_to(x, 128).astype(np.uint64) for name, x in special.items()}
+        self.registers = {name: np.broadcast_to(x, 128).astype(np.uint64) for name, x in (special | symbols).items()}
         self.active = np.ones(128, bool)
 
     def read(self, operand):
         if operand not in self.registers:
             if operand.startswith("!"):
                 return encode(self.read(operand[1:]) == 0)
-            if "_param_" in operand:
-                value = self.parameters[int(operand.rsplit("_", 1)[1])]
-            elif operand.startswith(("%", "__")):  # unwritten, or a table that only libdevice's slow paths use
+            if operand.startswith("%") or "shmem" in operand:
                 value = SHARED_BASE if "shmem" in operand else 0xDEADBEEF
             else:
                 value = int(operand[2:], 16) if operand[:2] in ("0f", "0F", "0d", "0D") else int(operand.rstrip("U"), 0)
@@ -97,7 +95,15 @@ class Warpgroup:
         self.memory.finish()
 
     def arithmetic(self, op, result, *operands):
-        self.write(result, compute(op.name, op.flags, op.types, *map(self.read, operands)))
+        bits = list(map(self.read, operands))
+        if "cc" in op.flags or op.name in ("addc", "madc"):  # libdevice reduces a large angle in several words
+            assert op.types == ["u32"]
+            first = compute("mul", op.flags, op.types, *bits[:2]) if op.name.startswith("mad") else bits[0] & 2**32 - 1
+            total = first + (bits[-1] & 2**32 - 1) + (self.read("%carry") if op.name.endswith("c") else 0)
+            self.write(result, total & 2**32 - 1)
+            self.write("%carry", total >> 32)
+        else:
+            self.write(result, compute(op.name, op.flags, op.types, *bits))
 
     def on_mov(self, op, result, source):
         results, parts = _listed(result), _listed(source)

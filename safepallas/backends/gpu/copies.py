@@ -28,7 +28,8 @@ class _Span(NamedTuple):
     """Along one dimension of the array: the window, and the positions from `low` up to `high` that its views allow."""
 
     start: Any
-    size: int | None
+    size: Any
+    """An int, or None where the dimension is dropped."""
     stride: int
     low: Any
     high: Any

@@ -31,10 +31,6 @@ def _start(x: Array) -> Any:
     return int(x) if isinstance(x, np.ndarray) else x
 
 
-def _transforms(buffer: Buffer) -> tuple[Any, ...]:
-    return (plgpu.SwizzleTransform(buffer.allocation),) if buffer.allocation else ()
-
-
 class _Emitter(Emitter):
     def __init__(self, refs: dict[Buffer, Any], barriers: dict[Buffer, Any], interpret: bool) -> None:
         super().__init__()
@@ -54,7 +50,7 @@ class _Emitter(Emitter):
             remedy = "Convert to float32 or int32 first, or compute it outside the kernel."
             raise TargetError(f"the GPU back end has no `{op.name}` of {dtypes}.", op.source.line, remedy) from None
 
-    on_select = on_convert = default
+    on_select = on_convert = default  # type: ignore[assignment]
 
     # Registers
 
@@ -83,7 +79,7 @@ class _Emitter(Emitter):
         buffer, params = op.view.buffer, op.params
         return Address(
             self.refs[buffer],
-            _transforms(buffer),
+            _jax_gpu.swizzled(buffer.allocation),
             guard,
             tuple(terms),
             params["strides"],
@@ -145,7 +141,9 @@ def _kernel(plan: Plan, given: Sequence[Buffer], fresh: Sequence[Buffer], interp
         emitter.refs |= {buffer: emitter.refs[buffer].at[number] for buffer in plan.workspace}
         emitter.run(plan.body)
 
-    blocks = [plgpu.SMEM(buffer.shape, buffer.dtype, transforms=_transforms(buffer)) for buffer in shared]
+    blocks = [
+        plgpu.SMEM(buffer.shape, buffer.dtype, transforms=_jax_gpu.swizzled(buffer.allocation)) for buffer in shared
+    ]
     barriers = [plgpu.Barrier(num_arrivals=buffer.shape[0] // n, num_barriers=n) for buffer, n in slots.items()]
     rows = [(program.size, round_up(buffer.shape[0], VECTOR_BYTES)) for buffer in plan.workspace]
     shapes = [*(buffer.shape for buffer in fresh), *rows]

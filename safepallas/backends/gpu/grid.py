@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 
 from safepallas.ir.blocks import _Replay, block_start, last_id
 from safepallas.ir.builder import Builder
@@ -59,7 +58,9 @@ class Grid:
         self._fixed = _unravel(b, self.launch.id, parallel, [const(axis.size) for axis in parallel])
         lasts = self._evaluate([last_id(axis) for axis in self.sequential], self._fixed)
         self._sizes = [b.apply("max", b.add(last, 1), 1) for last in lasts]
-        self.steps = reduce(b.mul, (b.apply("max", b.add(last, 1), 0) for last in lasts), const(1))
+        self.steps: Atom = const(1)
+        for last in lasts:
+            self.steps = b.mul(self.steps, b.apply("max", b.add(last, 1), 0))
 
     def ids(self, step: Atom) -> dict[Var, Atom]:
         return self._fixed | _unravel(self.b, step, self.sequential, self._sizes)

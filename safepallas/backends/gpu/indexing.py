@@ -18,6 +18,7 @@ from safepallas.ir.program import (
     BOOL,
     INT,
     TRUE,
+    ZERO,
     Atom,
     Buffer,
     Const,
@@ -34,6 +35,12 @@ from safepallas.ir.program import (
 )
 
 _ATOMIC_SCATTERS = {"scatter-add": "sum", "scatter-sub": "sum", "scatter-min": "min", "scatter-max": "max"}
+
+
+def _whole_if_possible(view: View) -> View:
+    """`ref[0, 0]` is all of a block whose first two dimensions have size 1."""
+    picks_all = (size == 1 and span == Span(ZERO, None) for span, size in zip(view.spans, view.buffer.shape))
+    return View.of(view.buffer) if all(one or view.spans_all(dim) for dim, one in enumerate(picks_all)) else view
 
 
 class Indexing(ScalarIndexing):
@@ -67,11 +74,13 @@ class Indexing(ScalarIndexing):
         if op.view.buffer.space is Space.SEMAPHORE:
             remedy = "Keep the count in a scratch ref."
             raise TargetError("the GPU back end cannot read a semaphore.", op.source.line, remedy)
-        view = self.view(op.view)
-        return self._latest[view.buffer] if view.is_whole and view.buffer in self._latest else self.b.load(view)
+        view = _whole_if_possible(self.view(op.view))
+        known = self._latest.get(view.buffer) if view.is_whole else None
+        return self.b.reshape(known or self.b.load(view), op.output.shape)
 
     def on_store(self, op: Op, mask: Atom, value: Atom) -> None:
-        view = self.view(op.view)
+        view = _whole_if_possible(self.view(op.view))
+        mask, value = (self.b.reshape(x, view.shape) for x in (mask, value))
         self._latest.pop(view.buffer, None)
         if view.buffer in self._forwarded and view.is_whole and is_const(mask, True):
             self._latest[view.buffer] = value
@@ -113,7 +122,7 @@ class Indexing(ScalarIndexing):
         return self.b.emit("take", [x, *positions], positions[0].shape, x.dtype) if positions else x
 
     def positions(self, x: Atom, indices: Atom, shape: Shape, numbers: Any, sizes: Shape) -> tuple[list[Atom], Atom]:
-        """For each lane of a gather's result or a scatter's updates: its place in `x`, and whether that needed no clamping.
+        """Where each lane of a gather's result or a scatter's updates is in `x`, and whether that was in range.
 
         The two kinds of dimension numbers have the same fields in the same order.
         """

@@ -38,14 +38,14 @@ class Lanes:
 
     def of(self, x: Atom) -> Atom:
         """The tile's lanes of a value that has the statement's shape. It may lack axes that it is constant along."""
-        return self.at(x, self.tile.index)
+        return self.at(x, self.tile.position)
 
     def at(self, x: Atom, position: Position) -> Atom:
         return self.finish(self._ask(x, position))
 
     def moved_from(self, x: Atom, shape: Shape) -> Atom:
         """The same for a value whose shape differs from the statement's, `shape`, in dimensions of size 1."""
-        long = (index for index, size in zip(self.tile.index, shape) if size > 1)
+        long = (index for index, size in zip(self.tile.position, shape) if size > 1)
         return self.at(x, [next(long) if size > 1 else Index() for size in x.shape])
 
     def whole(self, x: Atom) -> Atom:
@@ -55,7 +55,7 @@ class Lanes:
         """The same for an op's outputs, even if they have a home."""
         if op.output in self._products:
             return [self.of(op.output)]
-        return self.finish(self._outputs(op, self.tile.index))
+        return self.finish(self._outputs(op, self.tile.position))
 
     def finish(self, steps: Steps) -> Any:
         stack: list[tuple[Steps, Hashable]] = [(steps, None)]
@@ -136,7 +136,7 @@ class Lanes:
         """Stores the lanes that lie inside `shape`, the statement's, or combines them atomically."""
         b, most = self.b, 1 if kind else self.tile.registers[-1]
         found = access(
-            self.indexer, storage, position, most, b.all_of(self.tile.active, mask), zip(self.tile.index, shape)
+            self.indexer, storage, position, most, b.all_of(self.tile.active, mask), zip(self.tile.position, shape)
         )
         value = self.whole(b.convert(value, storage.memory.dtype))
         self.context.touch(storage, True)

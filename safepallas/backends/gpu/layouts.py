@@ -22,17 +22,17 @@ WGMMA_ROWS, WGMMA_COLUMNS = 64, 8
 
 
 class Field(NamedTuple):
-    """A digit of the thread's number: it counts to `count`, in units of `unit` threads, and moves `step` lanes."""
+    """A digit of the thread's number: it changes every `unit` threads, and each change moves `step` lanes."""
 
     unit: int
-    count: int
+    values: int
     step: int
 
     def of(self, b: Builder, thread: Index) -> Index:
-        if self.count == 1:
+        if self.values == 1:
             return Index()
         digit = b.apply("shift_right_logical", next(iter(thread.terms)).value, self.unit.bit_length() - 1)
-        return Index.of(b.apply("and", digit, self.count - 1), 0, self.count - 1)
+        return Index.of(b.apply("and", digit, self.values - 1), 0, self.values - 1)
 
 
 class Dim(NamedTuple):
@@ -56,7 +56,7 @@ class Layout(NamedTuple):
 class Tile(NamedTuple):
     """Lanes that the threads hold at one time. Those past the array's end are to be ignored."""
 
-    index: tuple[Index, ...]
+    position: tuple[Index, ...]
     registers: Shape
     origin: tuple[Index, ...] = ()
     columns: int = 0
@@ -162,6 +162,6 @@ def column_groups(tile: Tile, budget: int) -> Iterator[Tile]:
     for start in range(0, groups, width):
         index = (
             Index(x.table[:, start : start + width], x.terms) if x.table.ndim and x.table.shape[1] > 1 else x
-            for x in tile.index
+            for x in tile.position
         )
         yield Tile(tuple(index), (bands, min(width, groups - start), 2, 2), tile.origin, start)

@@ -1,6 +1,6 @@
 """Lowers a scheduled Program to the ops of one thread.
 
-A statement is a group of stores, a reduction, or a value that has a home. Other arrays are computed where they are used.
+A statement is a group of stores, a reduction, or a value that has a home. Other arrays are computed on the spot.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ class Lowering(Context):
 
         def body(lanes: Lanes) -> list[Atom]:
             for storage, value in zip(homes, compute(lanes)):
-                lanes.write(storage, lanes.tile.index, shape, value)
+                lanes.write(storage, lanes.tile.position, shape, value)
             return []
 
         statement.run(body)
@@ -118,11 +118,11 @@ class Lowering(Context):
 
         def body(lanes: Lanes) -> list[Atom]:
             lanewise = {store: [lanes.of(x) for x in store.inputs] for store in stores}
-            places = {s: lanes.finish(lanes.locate(s.view, lanes.tile.index)) for s in stores if s not in held}
+            places = {s: lanes.finish(lanes.locate(s.view, lanes.tile.position)) for s in stores if s not in held}
             for store, place in places.items():
                 (mask, value), storage = lanewise[store], self.storage[store.view.buffer]
                 lanes.write(storage, place, shape, value, mask, store.params.get("kind"))
-            return [b.select(*lanewise[store], lanes.of(old[store])) for store in held]
+            return [b.apply("select", *lanewise[store], lanes.of(old[store])) for store in held]
 
         for store, value in zip(held, statement.run(body)):
             b.store(self.held[store.view.buffer], value)

@@ -44,6 +44,7 @@ class Pipeline:
                     del chosen[operand]
         # Half of the room leaves space for a second program on the SM, whose work hides this one's waits.
         slots = next((slots for slots in range(_MOST_SLOTS, 2, -1) if cost(slots) <= room // 2), 2)
+        self._ahead = slots - 1
         for operand in chosen:
             storage = self._storage(operand, slots if grid.moves(operand) else 1, swizzles.get(operand.buffer))
             assert storage
@@ -138,6 +139,10 @@ class Pipeline:
 
         b.when(b.less(step, self.grid.steps), lambda: b.when(self.grid.changes(operand, step, -1), fetch))
 
+    def _request_all(self, step: Atom) -> None:
+        for operand in self._counts:
+            self._request(operand, step)
+
     def _receive(self, operand: Operand) -> None:
         b, arrived = self.b, self._counts[operand][1]
         b.effect("arrival", (), [self._slot(operand, b.load(arrived))])
@@ -155,8 +160,7 @@ class Pipeline:
             else:
                 b.effect("prefetch", (), [self._slot(operand, ZERO), self.grid.window(operand, ZERO)])
         if self._counts:
-            ahead = self.buffers[next(iter(self._counts))].shape[0] - 1
-            b.loop(const(ahead), lambda step: [self._request(operand, step) for operand in self._counts])
+            b.loop(const(self._ahead), self._request_all)
         for operand in (operand for operand in self.buffers if operand not in self._counts):
             b.effect("arrival", (), [self._slot(operand, ZERO)])
 
@@ -168,8 +172,7 @@ class Pipeline:
         b, windows = self.b, {operand.buffer: self._slot(operand, ZERO) for operand in self.buffers}
         if self._counts:
             b.effect("barrier", fence=True)  # every thread has finished with the last step's blocks
-        for operand in self._counts:
-            self._request(operand, b.add(step, self.buffers[operand].shape[0] - 1))
+            self._request_all(b.add(step, self._ahead))
         for operand, (_, arrived) in self._counts.items():
             b.when(self.grid.changes(operand, step, -1), partial(self._receive, operand))
             windows[operand.buffer] = self._slot(operand, b.sub(b.load(arrived), 1))

@@ -133,7 +133,7 @@ class _Side:
         stages = [context.reserve(strips(name, *form)) for _ in range(1 + self.op.params["split"])]
 
         def copy(tile: Tile) -> None:
-            lanes, (free, along) = Lanes(context, tile), ordered(tile.index, self.across)
+            lanes, (free, along) = Lanes(context, tile), ordered(tile.position, self.across)
             value = lanes.at(self.x, [*self.batch, *ordered((free + self.start, along + offset), self.side == 1)])
             if self.depth % self.width:
                 value = b.select(lanes.indexer.within(along + offset, self.depth), value, 0)

@@ -26,7 +26,7 @@ class Reduction:
         self.folded = [axis for dim in dims for axis in dim.axes]
         self.registers = tuple(1 if axis in self.folded else size for axis, size in enumerate(layout.registers))
         fields = [field for dim in dims for field in dim.fields]
-        self.distances = [field.unit << bit for field in fields for bit in range(field.count.bit_length() - 1)]
+        self.distances = [field.unit << bit for field in fields for bit in range(field.values.bit_length() - 1)]
         """The bits of a thread's number that tell apart threads with lanes of the same result."""
         self.parts = 2 ** sum(distance >= WARP for distance in self.distances)
 
@@ -49,7 +49,7 @@ class Reduction:
         """Takes in one tile. Its parts lie side by side along register axis 1."""
         b, [x], folded = self.b, self.op.inputs, []
         for lanes in parts:
-            inside = b.all_of(*(lanes.indexer.within(lanes.tile.index[axis], x.shape[axis]) for axis in self.axes))
+            inside = b.all_of(*(lanes.indexer.within(lanes.tile.position[axis], x.shape[axis]) for axis in self.axes))
             value = lanes.whole(b.select(inside, lanes.of(x), self.neutral))
             for axis in self.folded:
                 value = self._fold(value, axis)
@@ -69,7 +69,7 @@ class Reduction:
                 part = part * 2 + Field(distance, 2, 1).of(b, thread)
         kept = [dim for dim in range(len(origin)) if dim not in self.axes]
         tile = tile_at(b, self.layout, origin, thread)
-        lanes = Lanes(self.context, Tile(tuple(tile.index[dim] for dim in kept), self.registers, active=tile.active))
+        lanes = Lanes(self.context, Tile(tuple(tile.position[dim] for dim in kept), self.registers, active=tile.active))
         spare = sum(distance for distance in self.distances if distance < WARP)
         first = b.equal(b.apply("and", lanes.indexer.value(thread), spare), 0)
-        lanes.write(storage, [part, *lanes.tile.index], (), value, first)
+        lanes.write(storage, [part, *lanes.tile.position], (), value, first)

@@ -150,9 +150,9 @@ class _Scheduler(Rewriter):
         return inputs[1] if self.pipeline.fills(op) else self.copy(op, inputs)
 
     def on_check(self, op: Op, failed: Atom, *numbers: Atom) -> None:
-        b = self.b
-        lowest = b.all_of(failed, b.less(numbers[0], b.load(self.record[0])))
-        b.when(lowest, lambda: [b.store(view, number) for view, number in zip(self.record, numbers)])
+        lowest = self.b.all_of(failed, self.b.less(numbers[0], self.b.load(self.record[0])))
+        for view, number in zip(self.record, numbers):
+            self.b.store(view, number, lowest)
 
     def enter(self, operand: Operand, step: Atom) -> None:
         if operand.argument is not None:

@@ -82,7 +82,7 @@ class Statement:
         return cut()[1]
 
     def _settled(self, x: Atom) -> Atom:
-        """Hides a value from the optimiser, which would delay computing it, and keep its inputs in registers until then.
+        """Hides a value from the optimiser, which would delay it, and keep its inputs in registers until then.
 
         It would also turn the branch that clears an accumulator into a select of every register, at every step.
         """

@@ -266,5 +266,5 @@ def wgmma(total: Array, *pairs: tuple[Operand, Operand]) -> Array:
         _effect("wgmma.wait_group.sync.aligned 0;")
         return mgpu.optimization_barrier(accumulator.value).registers  # no use of the result may precede the wait
 
-    strips = _jax_gpu.ref_type((plgpu.SwizzleTransform(swizzle),), False)
+    strips = _jax_gpu.ref_type(_jax_gpu.swizzled(swizzle), False)
     return _call(body, [total], (total.shape[:-1], total.dtype), [(operand.ref, strips) for operand in operands])

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from safepallas.backends.gpu.machine import THREADS, VECTOR_BYTES
 from safepallas.backends.gpu.primitives import Address, Array, Operand
+from safepallas.ir.numerics import COMBINERS, ELEMENTWISE
 from safepallas.ir.program import Shape
 
 
@@ -20,18 +21,14 @@ def thread() -> Array:
     return lax.broadcasted_iota(np.int32, (1, THREADS), 1)
 
 
+def _on_host(function: Callable[..., Array], shape: Shape, dtype: Any, *arrays: Array) -> Array:
+    """NumPy does the indexing: it is much quicker to trace and compile, and a kernel may not capture an array."""
+    return jax.pure_callback(lambda *x: function(*map(np.asarray, x)), jax.ShapeDtypeStruct(shape, dtype), *arrays)
+
+
 def numbers(table: np.ndarray) -> Array:
-    # A Pallas kernel may not capture an array, so the table is built from its steps along each axis and its exceptions.
-    shape, first = (*table.shape, THREADS), table.flat[0]
-    result, grid, expected = lax.full(shape, first), np.indices(table.shape), np.full_like(table, first)
-    for axis in np.flatnonzero(np.array(table.shape) > 1):
-        step = table.take(1, axis).flat[0] - first
-        result = lax.add(result, lax.mul(lax.broadcasted_iota(np.int32, shape, int(axis)), step))
-        expected += grid[axis].astype(np.int32) * step
-    for flat in np.flatnonzero(table != expected):
-        register = lax.broadcasted_iota(np.int32, (table.size, THREADS), 0).reshape(shape)
-        result = jnp.where(register == np.int32(flat), table.flat[flat], result)
-    return result
+    shape = (*table.shape, THREADS)
+    return _on_host(lambda: np.broadcast_to(table[..., None], shape), shape, table.dtype)
 
 
 def spread(x: Array, registers: Shape) -> Array:
@@ -47,50 +44,51 @@ def library(name: str, meaning: Callable[..., Array], *inputs: Array) -> Array:
     return meaning(*inputs)
 
 
-def _locate(address: Address, shape: Shape) -> tuple[Array, Array]:
-    """The ref's contents, flat, and where each lane of `shape` is in them. Lanes to be left alone are past the end."""
-    ref, width = address.ref, address.width
-    size, itemsize = int(np.prod(ref.shape)), np.dtype(ref.dtype).itemsize
-    offsets = address.offsets.astype(np.int32)
-    starts = numbers(offsets) if offsets.ndim else offsets
-    for term, stride in zip(address.terms, address.strides):
-        starts = starts + term * np.int32(stride)
+def _locate(address: Address, shape: Shape, contents: Array, guard: Array, *terms: Array) -> tuple[Array, Array]:
+    """Which lanes of `shape` touch memory, and where each of those is in the flat contents."""
+    width, itemsize = address.width, contents.dtype.itemsize
+    starts = address.offsets[..., None] if address.offsets.ndim else address.offsets
+    starts = sum((term.astype(np.int64) * stride for term, stride in zip(terms, address.strides)), starts)
     vectors = (*shape[:-2], shape[-2] // width, THREADS) if shape else ()
-    starts, guard = jnp.broadcast_to(starts, vectors), jnp.broadcast_to(address.guard, vectors)
-    faulty = jnp.any(guard & ((starts < 0) | (starts > size - width) | (lax.rem(starts, np.int32(width)) != 0)))
-    contents = ref[pl.ds(faulty.astype(np.int32), ref.shape[0])]  # a fault moves the window out of bounds
+    starts, guard = np.broadcast_to(starts, vectors), np.broadcast_to(guard, vectors)
+    if (faulty := starts[guard & ((starts < 0) | (starts > contents.size - width) | (starts % width != 0))]).size:
+        raise IndexError(f"a vector of {width} at {faulty[0]} is misaligned, or outside {contents.size} elements")
     for transform in address.transforms:  # the interpreter keeps shared memory unswizzled
         units = (starts * itemsize >> 7) & (transform.swizzle // VECTOR_BYTES - 1)
-        starts ^= units * (VECTOR_BYTES // itemsize)
-    starts = jnp.where(guard, starts, size)
+        starts = starts ^ units * (VECTOR_BYTES // itemsize)
     if width > 1:
-        starts = starts[..., None, :] + lax.broadcasted_iota(np.int32, (*vectors[:-1], width, THREADS), len(shape) - 1)
-    return contents.reshape(size), starts.reshape(shape)
+        starts, guard = (starts[..., None, :] + np.arange(width)[:, None]).reshape(shape), guard.repeat(width, -2)
+    return guard, starts[guard]
 
 
 def fetch(address: Address, registers: Shape, constant: bool) -> Array:
-    contents, where = _locate(address, (*registers, THREADS) if registers else ())
-    return contents.at[where].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    shape = (*registers, THREADS) if registers else ()
+
+    def gather(contents: Array, *where: Array) -> Array:
+        (touched, places), lanes = _locate(address, shape, contents, *where), np.zeros(shape, contents.dtype)
+        lanes[touched] = contents.reshape(-1)[places]
+        return lanes
+
+    return _on_host(gather, shape, address.ref.dtype, address.ref[...], address.guard, *address.terms)
+
+
+def _write(address: Address, value: Array, write: Callable[[Array, Array, Array], object]) -> None:
+    def scatter(lanes: Array, contents: Array, *where: Array) -> Array:
+        (touched, places), changed = _locate(address, lanes.shape, contents, *where), contents.flatten()
+        with np.errstate(all="ignore"):
+            write(changed, places, lanes[touched])
+        return changed.reshape(contents.shape)
+
+    ref = address.ref
+    ref[...] = _on_host(scatter, ref.shape, ref.dtype, value, ref[...], address.guard, *address.terms)
 
 
 def put(address: Address, value: Array) -> None:
-    contents, where = _locate(address, value.shape)
-    address.ref[...] = (
-        contents.at[where].set(value, mode="drop", wrap_negative_indices=False).reshape(address.ref.shape)
-    )
+    _write(address, value, np.put)
 
 
 def update(address: Address, value: Array, kind: str) -> None:
-    contents, where = _locate(address, value.shape)
-    if kind in ("and", "or", "xor"):  # XLA scatters by sum, so count each bit
-        bits = lax.broadcasted_iota(value.dtype, (8 * value.dtype.itemsize,), 0)
-        lanes = (((~value if kind == "and" else value)[..., None] >> bits) & 1).astype(np.int32)
-        counts = jnp.zeros((contents.size, bits.size), np.int32).at[where].add(lanes, mode="drop")
-        hit = jnp.sum((counts & 1 if kind == "xor" else counts > 0).astype(value.dtype) << bits, 1, value.dtype)
-        contents = {"and": contents & ~hit, "or": contents | hit, "xor": contents ^ hit}[kind]
-    else:
-        contents = getattr(contents.at[where], "add" if kind == "sum" else kind)(value, mode="drop")
-    address.ref[...] = contents.reshape(address.ref.shape)
+    _write(address, value, ELEMENTWISE[COMBINERS[kind]].at)  # type: ignore[attr-defined]
 
 
 def barrier(fence: bool) -> None:
