@@ -77,6 +77,9 @@ class Lanes:
 
     def truth(self, atom: Atom, depth: int = 8) -> Predicate:
         """Where a bool value holds, in terms of positions as far as possible."""
+        return self.b.remembered(("truth", atom), lambda: self._truth(atom, depth))
+
+    def _truth(self, atom: Atom, depth: int) -> Predicate:
         op = self.b.definitions.get(atom) if depth else None  # type: ignore[arg-type]
         if op is None:
             return self.flag(atom)

@@ -125,3 +125,18 @@ def move(lanes: Lanes, op: Op, predicates: Sequence[Predicate]) -> Predicate:
 
 def _lookup(positions: dict[int, Linear]) -> Callable[[int], Linear]:
     return lambda dim: positions.get(dim, Linear())
+
+
+def repack(lanes: Lanes, op: Op, p: Predicate) -> Predicate:
+    """The lanes of a `bitcast`'s output that take any bit from a lane where `p` holds."""
+    before, after = op.inputs[0].shape, op.output.shape
+    dim = next((dim for dim in dims_of(p) if before[dim] != after[dim]), None)
+    if dim is None:
+        return p
+    mask, (words, parts) = lanes.compact(p, before), sorted((before[dim], after[dim]))
+    head, tail = mask.shape[:dim], mask.shape[dim + 1 :]
+    split = (*head, words, parts // words, *tail)
+    if after[dim] == words:
+        return lanes.flag(lanes.b.reduce("or", lanes.b.reshape(mask, split), [dim + 1]), dims_of(p))
+    spread = lanes.b.broadcast(mask, split, (d for d in range(len(split)) if d != dim + 1))
+    return lanes.flag(lanes.b.reshape(spread, (*head, parts, *tail)), dims_of(p))

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
-from safepallas.analysis.moves import move, moved_inputs
+from safepallas.analysis.moves import move, moved_inputs, repack
 from safepallas.analysis.predicates import Predicate, both, choose, either, negation
 from safepallas.analysis.questions import Answers, answer
 from safepallas.analysis.regions import Shadow, edges, inside, is_quiet, seen_through
@@ -34,7 +34,12 @@ from safepallas.ir.program import (
     walk,
     written,
 )
+from safepallas.ir.prune import EFFECTS, needed, placement
 from safepallas.ir.source import Source
+
+_KERNEL_EFFECTS = (WRITES | EFFECTS) - {"guard"}
+_MOST_GUARDED_APART = 2
+"""Beyond this many sources that only a run can clear, one guard serves them all, and its message names them all."""
 
 
 def reachable(program: Program, seeds: Iterable[object]) -> set[object]:
@@ -61,6 +66,8 @@ class Taint(Checker):
     def __init__(self, program: Program, sources: Collection[object], answers: Answers | None) -> None:
         super().__init__(program, answers)
         self.sources, self.reached = sources, self.spread(sources)
+        self.own = needed(program.body, lambda op: op.name in _KERNEL_EFFECTS and not is_quiet(op), placement(program))
+        """The kernel's ops, as against the records that other checks keep."""
         self.taint: dict[Atom, Predicate] = {}
         self.shadows: dict[Buffer, Shadow] = {}
         """True in the clean lanes, so that a ledger starts tainted."""
@@ -116,7 +123,7 @@ class Taint(Checker):
             return seen_through(self.lanes, self.known[buffer], view)
         if buffer in self.shadows:
             return negation(self.lanes.flag(self.shadows[buffer].load(self.lanes, view)))
-        return False if buffer.space is Space.GLOBAL else seen_through(self.lanes, self.at_start(buffer), view)
+        return seen_through(self.lanes, self.at_start(buffer), view)
 
     def _shadow(self, buffer: Buffer) -> Buffer:
         space = Space.BLOCK if buffer.space is Space.GLOBAL else buffer.space
@@ -139,7 +146,8 @@ class Taint(Checker):
             ):
                 continue
             if operand and buffer.space is Space.GLOBAL:
-                ledgers += [self._shadow(buffer)] if buffer in self.sources else []
+                cleared = any(op.name == "store" and op.view.buffer is buffer for op in self.own)
+                ledgers += [self._shadow(buffer)] if buffer in self.sources and cleared else []
             else:
                 scratch.append(self._shadow(buffer))
                 first = at_visit_end(self.b, placed, operand, -1) if operand else at_end(self.b, sequential(placed), -1)
@@ -214,7 +222,7 @@ class Taint(Checker):
         self.known = outer
 
     def step(self, op: Op) -> None:
-        if op.name in ("cond", "loop", "decides", "assert"):
+        if op in self.own and op.name in ("cond", "loop", "decides", "assert"):
             self.b.source = op.source
             self.decides(op, "a loop's bounds" if op.name == "loop" else "a branch", self.of(op.inputs[0]))
         super().step(op)
@@ -225,7 +233,7 @@ class Taint(Checker):
 
     def default(self, op: Op, *inputs: Atom) -> list[Atom]:
         given = [self.of(x) for x in op.inputs]
-        if op.outputs and any(p is not False for p in given):
+        if op.outputs and op in self.own and any(p is not False for p in given):
             p = self.lanes.bounded(self._flow(replace(op, inputs=inputs), given), op.output.shape)
             self.taint.update(dict.fromkeys(op.outputs, p))
         return self.copy(op, inputs)
@@ -239,6 +247,8 @@ class Taint(Checker):
             return either(both(*given), both(given[0], open_[1]), both(given[1], open_[0]))
         if op.name in ELEMENTWISE:
             return given[0] if op.name == "mark" else either(*given)
+        if op.name == "bitcast":
+            return repack(lanes, op, given[0])
         count = moved_inputs(op) if op.name in MOVES or op.name == "gather" else 0
         found = [move(lanes, op, given[:count])] if count else []
         if op.name == "scatter" and given[1] is False:
@@ -262,8 +272,14 @@ def trace_each(
         return program
     if len(groups) > 1 and is_clean(program, kind, together):
         return program
-    for group in groups:
-        program = check(program, partial(kind, program, group), errors)
+    checked = [(group, check(program, partial(kind, program, group), errors)) for group in groups]
+    doubted = [group for group, guarded in checked if guarded is not program]
+    if len(doubted) == 1:
+        return next(guarded for _, guarded in checked if guarded is not program)
+    if len(doubted) > _MOST_GUARDED_APART and kind.on_device:
+        doubted = [[source for group in doubted for source in group]]
+    for group in doubted:
+        program = check(program, partial(kind, program, group), [])
     return program
 
 

@@ -73,7 +73,7 @@ class Builder:
         self.definitions: dict[Var, Op] = {}
         self.constant_buffers: set[Buffer] = set()
         """Buffers that nothing writes, so that two equal loads are one."""
-        self._known: ChainMap[Hashable, tuple[Var, ...]] = ChainMap()
+        self._known: ChainMap[Hashable, Any] = ChainMap()
 
     def append(self, op: Op) -> tuple[Atom, ...]:
         """Adds the op, unless values that equal its outputs exist. Returns the values to use."""
@@ -87,6 +87,12 @@ class Builder:
         self.ops.append(op)
         self.definitions.update(dict.fromkeys(op.outputs, op))
         return op.outputs
+
+    def remembered(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """What `compute` returned for this key before, if the values that it built are still in scope."""
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
 
     def restart(self, ops: Iterable[Op]) -> None:
         """Forgets everything but these ops."""

@@ -22,6 +22,7 @@ _KINDS: list[tuple[str, type[SafetyError], str]] = [
     (r"Invalid dtype for", RefTypeError, "Cast the value with `.astype(ref.dtype)`."),
     (r"Invalid shape for", ShapeError, _BLOCK_SHAPED),
     (r"Cannot store a Ref|Ref(<.*?>)?\{|AbstractRef|TransformedRef|safepallas\.refs", RefTypeError, _LOAD_FIRST),
+    (r"requires ndarray or scalar arguments, got .*Tracer", RefTypeError, _LOAD_FIRST),
     (r"\b(In|Out|InOut|Scratch|SmemIn|Gmem\w+)\(\w+: ", RefTypeError, _LOAD_FIRST),
     (r"indices.* must not be longer|[Tt]oo many indices", ShapeError, "A block dimension that is None is dropped."),
     (r"Block shape for|Index map function", ShapeError, "Give one entry for each dimension of the array."),
