@@ -1,5 +1,6 @@
 """What the GPU tests share. Importing this skips a test module on a version of JAX that has no GPU target."""
 
+import contextlib
 import itertools
 
 import jax
@@ -44,8 +45,15 @@ def integers(low, high, *shape, dtype=np.int32, seed=0):
     return np.random.default_rng([seed, *shape]).integers(low, high, shape).astype(dtype)
 
 
+@contextlib.contextmanager
 def on_device(way):
-    return jax.default_device(jax.devices("cuda" if way == "hardware" else "cpu")[0])
+    """For the interpreter it also turns XLA's optimisations off, since compiling takes longer than running."""
+    jax.config.update("jax_disable_most_optimizations", way == "interpreter")
+    try:
+        with jax.default_device(jax.devices("cuda" if way == "hardware" else "cpu")[0]):
+            yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", False)
 
 
 def emulate(kernel, *args, **static):

@@ -4,7 +4,6 @@ Set `GPU_FORMS="even ragged small"` to try more shapes than the ragged ones with
 """
 
 import os
-import time
 
 import numpy as np
 import pytest
@@ -42,23 +41,26 @@ def trial(request):
 
 
 @trials(*_FORMS)
-def test_is_right_in_the_interpreter_and_lowers_quickly(trial):
-    start = time.process_time()
-    lowered = trial.kernel.lower(*trial.arguments, target="gpu", **trial.statics)
-    assert time.process_time() - start < 10
-    assert "mosaic_gpu" in lowered.as_text()
+def test_is_right_in_the_interpreter(trial):
     trial.check(run("interpreter", trial.kernel, *trial.arguments, **trial.statics))
 
 
 @needs_compiler
 @trials(*_FORMS)
-def test_compiles_without_spills_to_code_that_is_right_in_the_emulator(trial, request):
+def test_compiles_quickly_and_without_spills_to_code_that_is_right_in_the_emulator(trial, request):
     got, compiled = emulate(trial.kernel, *trial.arguments, **trial.statics)
     trial.check(got)
+    assert compiled.seconds < 10
     assert ".target sm_90a" in compiled.ptx
     assert compiled.spilled_bytes == 0 or "attention" in request.node.name
     assert "wgmma.mma_async" in compiled.ptx or "matmul" not in request.node.name
     assert "wgmma" not in compiled.report  # where ptxas says that it had to serialise them
+
+
+@pytest.mark.skipif(not sp.gpu.missing_compiler(), reason="compiling has lowered it")
+@trials(*_FORMS)
+def test_lowers_without_the_compiler(trial):
+    assert "mosaic_gpu" in trial.kernel.lower(*trial.arguments, target="gpu", **trial.statics).as_text()
 
 
 @needs_gpu

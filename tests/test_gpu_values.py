@@ -44,7 +44,7 @@ def test_moves(way):
 
 
 @every_way
-@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 1, 300), (150, 3, 2)])
+@pytest.mark.parametrize("shape", [(3, 5, 300), (150, 1, 2)])
 def test_reductions(way, shape):
     functions = {f"sum {axis}": partial(jnp.sum, axis=axis) for axis in (0, 1, 2, (0, 2), None)} | {
         "max": lambda x: x.max(0, keepdims=True),

@@ -10,6 +10,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import IO, Any, NamedTuple
@@ -48,6 +49,8 @@ class Compiled(NamedTuple):
     """What `ptxas -v` printed."""
     launcher: str
     """The LLVM IR of the host function that sets up the launch."""
+    seconds: float
+    """The processor time that tracing and lowering took."""
 
     @property
     def registers(self) -> int:
@@ -103,9 +106,11 @@ def compile_for_h100(function: Callable[..., Any], *args: Any) -> Compiled:
 
     sharding = jax.NamedSharding(jax.sharding.Mesh([device()], ("h100",)), jax.P())
     abstract = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+    start = time.process_time()
     lowered = jax.jit(lambda *args: function(*args), out_shardings=sharding).lower(
         *jax.tree.map(abstract, jax.eval_shape(lambda *args: args, *args))
     )
+    seconds = time.process_time() - start
     _jax_gpu.force_recompilation(lowered)
     with tempfile.TemporaryFile("w+") as file:
         with _dumping(file):
@@ -113,4 +118,4 @@ def compile_for_h100(function: Callable[..., Any], *args: Any) -> Compiled:
         file.seek(0)
         found = re.fullmatch(r"(.*?\n)(ptxas .*?\n)(; ModuleID.*)", file.read(), re.DOTALL)
     assert found, "Mosaic GPU compiled no kernel"
-    return Compiled(*found.groups())
+    return Compiled(found[1], found[2], found[3], seconds)

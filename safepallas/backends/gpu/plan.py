@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from safepallas.backends.gpu.expand import expand
@@ -109,6 +110,7 @@ def _with_workspace(plan: Plan, program: Program) -> Plan:
     return spilled if spilled.fits and needed_bytes <= _MOST_WORKSPACE else plan
 
 
+@lru_cache(maxsize=64)
 def best_plan(program: Program) -> Plan:
     """The fastest plan that fits, or else the smallest."""
     expanded = expand(program)
