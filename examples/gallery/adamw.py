@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Float32
+from jaxtyping import Float, Float32, Int
 
 import safepallas as sp
 from safepallas import In, InOut, SmemIn
@@ -15,17 +15,17 @@ def adamw(
     v: Float32[InOut, "*shape"],
     grad: Float[In, "*shape"],
     rate: Float32[SmemIn, ""],
-    step: Float32[SmemIn, ""],
+    step: Int[SmemIn, ""],
     *,
     b1: float = 0.9,
     b2: float = 0.999,
     epsilon: float = 1e-8,
     decay: float = 0.01,
 ):
-    g = grad[...].astype(jnp.float32)
+    g, t = grad[...].astype(jnp.float32), step[...].astype(jnp.float32)
     m[...] = b1 * m[...] + (1 - b1) * g
     v[...] = b2 * v[...] + (1 - b2) * g * g
-    mean, variance = m[...] / (1 - b1 ** step[...]), v[...] / (1 - b2 ** step[...])
+    mean, variance = m[...] / (1 - b1**t), v[...] / (1 - b2**t)
     p[...] -= rate[...] * (mean / (jnp.sqrt(variance) + epsilon) + decay * p[...])
 
 

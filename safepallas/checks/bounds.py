@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from safepallas.analysis.predicates import Predicate, both, negation
@@ -54,8 +55,8 @@ class Bounds(Checker):
         """The table entries from which a scalar was computed."""
         op = self.b.definitions.get(value)  # type: ignore[arg-type]
         if op is None or op.name == "load":
-            return [op.view] if op else []
-        return list(dict.fromkeys(view for x in op.inputs for view in self._table_entries(x)))
+            return [op.view] if op and not op.view.shape else []
+        return list(dict.fromkeys(view for x in op.inputs[op.name == "select" :] for view in self._table_entries(x)))
 
     def _block(self, old: Operand, operand: Operand, dim: int) -> BlockDim:
         block, size, name = operand.block[dim], operand.shape[dim], operand.buffer.name
@@ -64,16 +65,18 @@ class Bounds(Checker):
         first, last = -((block.offset + block.size - 1) // block.unit), (size - 1 - block.offset) // block.unit
         if is_const(failed := self._outside(block.index, first, last), False):
             return block
-        entries = self._table_entries(block.index)[:1] if self.lanes.scalars.ids(block.index) is None else []
+        entries = self._table_entries(block.index)[:3] if self.lanes.scalars.ids(block.index) is None else []
         along = f"`{block.axis}`" if block.axis else f"dimension {dim}"
 
         def describe(where: str, index: int, start: int, *entry: int) -> list[str]:
             details = [
                 f"{where} its index along {along} is {index}, which covers {start}:{start + block.size}, and `{name}` has {size}."
             ]
-            if entries:
-                place = ", ".join(map(str, entry[1:]))
-                details.append(f"The index comes from `{entries[0].buffer.name}[{place}]`, which holds {entry[0]}.")
+            rest = iter(entry)
+            for view in entries:
+                value, *place = islice(rest, 1 + len(view.spans))
+                named = f"{view.buffer.name}{place or ''}"
+                details.append(f"The index comes from `{named}`, which holds {value}.")
             hint = (
                 ""
                 if self.program.typed or block.unit == 1

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from safepallas.analysis.kleene import YES
 from safepallas.analysis.skeleton import Skeleton
 from safepallas.errors import RaceError, RefTypeError, SafetyError
-from safepallas.ir.program import WRITES, Op, Program, Space, is_const, walk
+from safepallas.ir.program import WRITES, Axis, Op, Program, Space, is_const, walk
 from safepallas.ir.prune import needed, placement
 
 
@@ -44,6 +46,11 @@ def _carries_state(program: Program, store: Op, skeleton: Skeleton) -> bool:
 
 def check_overwrites(program: Program, skeleton: Skeleton, errors: list[SafetyError]) -> None:
     """In a typed kernel, refuses `out[...] = f(step)` where `+=` was meant: only the last step would count."""
+    errors += [RaceError(texts[0], store.source.line, *texts[1:]) for _, store, texts in overwrites(program, skeleton)]
+
+
+def overwrites(program: Program, skeleton: Skeleton) -> Iterator[tuple[Axis, Op, tuple[str, str, str]]]:
+    """Each store that every step of an axis makes to one block, unread, with its summary, detail and remedy."""
     read = {op.view.buffer for op in walk(program.body) if op.name in ("load", "atomic")}
     for store in walk(program.body) if program.typed else ():
         operand = program.operand_of.get(store.view.buffer) if store.name == "store" else None
@@ -62,11 +69,11 @@ def check_overwrites(program: Program, skeleton: Skeleton, errors: list[SafetyEr
             every_step = skeleton.paths[store].shape[level] == 1 and (skeleton.paths[store] == YES).any()
             if repeats and every_step and not _carries_state(program, store, skeleton):
                 name = operand.buffer.name
-                errors.append(
-                    RaceError(
-                        f"each step along `{axis.name}` overwrites what the last one stored in `{name}`, unread.",
-                        store.source.line,
-                        f"`{name}` lacks `{axis.name}`, so its {axis.size} steps share one block and only the last would count.",
-                        f'Accumulate with `+=` and `init={{"{name}": 0}}`, store under `sp.when(sp.is_last("{axis.name}"))`, or leave `{axis.name}` out of `block`.',
-                    )
+                texts = (
+                    f"each step along `{axis.name}` overwrites what the last one stored in `{name}`, unread.",
+                    f"`{name}` lacks `{axis.name}`, so its {axis.size} steps share one block and only the last would "
+                    "count.",
+                    f'Accumulate with `+=` and `init={{"{name}": 0}}`, store under '
+                    f'`sp.when(sp.is_last("{axis.name}"))`, or leave `{axis.name}` out of `block`.',
                 )
+                yield axis, store, texts

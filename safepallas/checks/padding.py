@@ -18,6 +18,8 @@ def _short(program: Program, sources: Collection[object]) -> str:
     names: set[str] = set()
     for source in sources:
         op = program.definitions.get(source)  # type: ignore[call-overload]
+        if op is None and not isinstance(source, Buffer):  # an earlier check has merged it with an equal load
+            continue
         names |= (
             {source.name} if isinstance(source, Buffer) else {op.view.buffer.name} if op.views else op.params["short"]
         )

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 import jax
+from jaxtyping import TypeCheckError
 
 from safepallas import _jax
 from safepallas.errors import Line, OutOfBoundsError, RefTypeError, SafetyError, ShapeError
@@ -129,6 +130,6 @@ def translated(fallback: Line | None) -> Iterator[None]:
         with _jax.unfiltered_tracebacks():
             yield
     except (TypeError, ValueError, IndexError, AttributeError) as error:
-        if (better := _translate(error, fallback)) is None:
+        if isinstance(error, TypeCheckError) or (better := _translate(error, fallback)) is None:
             raise
         raise better from None

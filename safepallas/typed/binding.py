@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -98,6 +99,9 @@ class _Sizes:
                     ref.line,
                     "Use an axis of an input, or add a keyword-only parameter of that name.",
                 ) from None
+            except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
+                summary = f"axis `{axis}` of `{ref.name}` cannot be computed: {error}."
+                raise ShapeError(summary, calling_line(), f"Change the arguments, or {ref}.") from None
             if not isinstance(size, int | np.integer) or isinstance(size, bool) or size < 0:
                 raise ShapeError(
                     f"axis `{axis}` of `{ref.name}` comes to {size!r}.",
@@ -162,7 +166,7 @@ def bind(
     dims = {ref.name: _split(ref, types[ref.name].shape) for ref in present}
     entries = [(ref, dim, sizes) for ref in present for dim, sizes in dims[ref.name] if dim.axis not in ANONYMOUS]
     sizes = _Sizes(statics)
-    # Names go first, exact before broadcast and larger before smaller, since the other entries are checked against them.
+    # Names go first, exact before broadcast and larger before smaller: the other entries are checked against them.
     for ref, dim, own in sorted(
         entries,
         key=lambda e: (
@@ -179,7 +183,9 @@ def bind(
             and all(d.broadcast for _, d, _ in entries if d.axis == dim.axis)
             and dim.is_variadic
         ):
-            sizes.found[dim.axis] = jax.numpy.broadcast_shapes(own, sizes.found[dim.axis][0]), sizes.found[dim.axis][1]
+            known, reason = sizes.found[dim.axis]
+            with contextlib.suppress(ValueError):  # `learn` reports it
+                sizes.found[dim.axis] = np.broadcast_shapes(own, known), reason
         sizes.learn(ref, dim, own, types[ref.name].shape)
     for ref in present:
         if not allows(ref, dtype := types[ref.name].dtype):

@@ -93,7 +93,11 @@ def read_options(signature: Signature, given: Mapping[str, Any], line: Line | No
                 )
         return spelled
 
-    sequential, steps = given.get("sequential") or (), dict(given.get("steps") or {})
+    sequential, steps = given.get("sequential") or (), given.get("steps") or {}
+    if not isinstance(sequential, Iterable):
+        raise ShapeError(f"`sequential` is {sequential!r}.", line, 'It lists axes, as in `sequential=("N",)`.')
+    if not isinstance(steps, Mapping):
+        raise ShapeError(f"`steps` is {steps!r}.", line, 'It is a dict keyed by axes, as in `steps={"T": reversed}`.')
     steps = dict(zip(axes("steps", steps), steps.values()))
     for axis, function in steps.items():
         if function is not reversed:
@@ -118,7 +122,7 @@ def read_options(signature: Signature, given: Mapping[str, Any], line: Line | No
     dtype = _refs(signature, "dtype", given.get("dtype"), fresh, "an output or a scratch that starts empty", line)
     for name, value in dtype.items():
         try:
-            dtype[name] = np.dtype(value)
+            dtype[name] = np.dtype("" if value is None else value)  # NumPy reads None as float64
         except TypeError:
             raise RefTypeError(
                 f"the `dtype` of `{name}` is {value!r}.", line, "Give a dtype, such as `jnp.float32`."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,15 +16,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from safepallas.body import Standing, standing_in
-from safepallas.errors import PaddingError, ShapeError
+from safepallas.errors import ShapeError
 from safepallas.grid import Grid
 from safepallas.ir.numerics import is_int
 from safepallas.ir.program import Buffer, Shape, Space
-from safepallas.ir.source import calling_line, defining_line
-from safepallas.refs import SmemIn
+from safepallas.ir.source import defining_line
 from safepallas.typed.binding import Binding
 from safepallas.typed.options import Options, wanted_names
-from safepallas.typed.signature import Parameter, Signature
+from safepallas.typed.resting import Resting
+from safepallas.typed.signature import Dim, Parameter, Signature
+from safepallas.typed.tables import Table, conjunction
 
 
 class Step(NamedTuple):
@@ -34,7 +35,9 @@ class Step(NamedTuple):
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["starts", "reads"], meta_fields=["kind", "size", "length", "axis"]
+    jax.tree_util.register_dataclass,
+    data_fields=["starts", "reads", "live"],
+    meta_fields=["kind", "size", "length", "axis"],
 )
 @dataclass
 class Position:
@@ -49,6 +52,8 @@ class Position:
     axis: str
     reads: Sequence[tuple[Any, Any]] = ()
     """For a list: each table entry that its function read, and whether that entry is real."""
+    live: Any = None
+    """For a window under `steps`: whether any step will use it."""
 
 
 def is_blocked(ref: Parameter) -> bool:
@@ -71,38 +76,13 @@ def make_grid(signature: Signature, options: Options, binding: Binding) -> Grid:
     return Grid(binding.sizes, block, sequential & block.keys())
 
 
-def _all(flags: Iterable[Any]) -> Any:
-    """The conjunction of the flags that are not None, or None."""
-    given = [flag for flag in flags if flag is not None]
-    return functools.reduce(operator.and_, given) if given else None
+def _whole(grid: Grid, dim: Dim, sizes: Shape) -> Shape:
+    return (grid.sizes[dim.axis],) if dim.is_variadic and dim.axis in grid.block else sizes
 
 
-class _Table(SmemIn):
-    """A table as a `window` or `steps` function sees it: read only where some step will use the result."""
-
-    live: Any = None
-    reads: list[tuple[Any, Any]] | None = None
-    """Where entries may be absent, as in a list, it collects `Position.reads`."""
-
-    def _view(self, index: Any, value_shape: Shape | None = None) -> _Table:
-        view = super()._view(index, value_shape)
-        view.live, view.reads = self.live, self.reads
-        return view
-
-    def load(self, *, mask: Any = None, other: Any = None) -> jax.Array:
-        if other is None and self.reads is not None:
-            mask = _all([mask, *(inside for inside, _ in self._real())] if not self.shape else [mask])
-        elif other is None and mask is not None:
-            raise PaddingError(
-                f"an entry of `{self._buffer.name}` that is masked off would decide where a block lies.",
-                calling_line(),
-                "Pass `other=`. Only an entry of a gathered list can be absent.",
-            )
-        enabled = _all([mask, self.live])
-        value = super().load(mask=enabled, other=0 if other is None and enabled is not None else other)
-        if other is None and self.reads is not None and mask is not None:
-            self.reads.append((value, jnp.all(mask)))
-        return value
+def whole_shape(ref: Parameter, binding: Binding, grid: Grid) -> Shape:
+    """The shape of a ref that is not blocked. A `*batch` of the grid is flat, so that its program id indexes it."""
+    return tuple(size for dim, sizes in binding.dims[ref.name] for size in _whole(grid, dim, sizes))
 
 
 class Placer:
@@ -110,8 +90,11 @@ class Placer:
         self, signature: Signature, options: Options, binding: Binding, grid: Grid, tables: dict[str, Buffer]
     ) -> None:
         self.signature, self.options, self.binding, self.grid, self.tables = signature, options, binding, grid, tables
+        self.arrays: Mapping[str, Any] = {}
+        """The tables themselves, before the call."""
         self.steps: dict[str, Step] = {}
-        self.running: Any = True
+        self.runs: dict[str, Any] = {}
+        """For each axis with a range of steps, whether this step is in it."""
         self.has_steps: dict[str, Any] = {}
         """For each axis with a range of steps, whether the range holds any."""
 
@@ -126,8 +109,8 @@ class Placer:
                     )
                 return self.steps[axis].id
             if name in self.tables:
-                table = _Table(self.tables[name], [None] * len(self.tables[name].shape))
-                table.live, table.reads = live, reads
+                table = Table(self.tables[name], [None] * len(self.tables[name].shape))
+                table.live, table.reads, table.array = live, reads, self.arrays.get(name)
                 return table if table.shape else table[...]
             if name == "block" and name not in self.binding.statics:
                 return {axis.lstrip("*"): size for axis, size in self.grid.block.items()} | self.grid.block
@@ -142,10 +125,12 @@ class Placer:
         if not isinstance(x, np.ndarray | jax.Array) or x.shape or not is_int(x.dtype):
             shown = f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray | jax.Array) else repr(x)
             raise ShapeError(f"this function returns {shown}.", defining_line(function), f"It must return {what}.")
+        if not np.can_cast(x.dtype, np.int32):  # a plain cast could wrap a huge entry round to a valid one
+            x = jnp.clip(x, max(np.iinfo(x.dtype).min, -(2**31)), 2**31 - 1)
         return jnp.asarray(x).astype(np.int32)
 
     def _range(self, function: Callable[..., Any], count: int) -> list[Any]:
-        bounds, what = self._call(function, _all(self.has_steps.values())), "two ints, `(start, stop)`"
+        bounds, what = self._call(function, conjunction(self.has_steps.values())), "two ints, `(start, stop)`"
         if not isinstance(bounds, tuple | list) or len(bounds) != 2:
             found = f"{len(bounds)} values" if isinstance(bounds, tuple | list) else "one value"
             raise ShapeError(f"this function returns {found}.", defining_line(function), f"It must return {what}.")
@@ -154,6 +139,7 @@ class Placer:
 
     def place_steps(self, ids: list[Any]) -> None:
         """A skipped step stands on the nearest step that runs, so the pipeline fetches nothing for it."""
+        self.steps, self.runs, self.has_steps = {}, {}, {}
         waits: list[tuple[Any, bool]] = []  # whether an outer axis is being skipped, and whether after its range
         for axis, count, step in zip(self.grid.axes, self.grid.shape, ids):
             function, count = self.options.steps.get(axis), max(count, 1)
@@ -165,14 +151,14 @@ class Placer:
             start, stop = self._range(function, count)
             nearest = lax.max(lax.min(lax.max(step, start), stop - np.int32(1)), np.int32(0))
             self.steps[axis] = Step(nearest, step == start, step == stop - 1)
-            self.running &= (start <= step) & (step < stop)
+            self.runs[axis] = (start <= step) & (step < stop)
             self.has_steps[axis] = jnp.less(start, stop)
             waits.append(((step >= stop) | (start >= stop), True))
             if not isinstance(start, np.integer) or start:
                 waits.append((step < start, False))
 
     def _window(self, ref: Parameter, axis: str, length: int) -> Position:
-        function, live = self.options.window[ref.name][axis], _all(self.has_steps.values())
+        function, live = self.options.window[ref.name][axis], conjunction(self.has_steps.values())
         reads: list[tuple[Any, Any]] = []
         found = self._call(function, live, reads)
         if isinstance(found, list | tuple) and found and not ref.kind.returned:
@@ -187,10 +173,7 @@ class Placer:
         starts = [self._scalar(start, function, what) for start in starts]
         if kind != "window":
             starts = [x + length if isinstance(x, np.integer) and -length <= x < 0 else x for x in starts]
-        if live is not None:  # with no steps to run, any block that exists will do
-            low = 1 - size if kind == "window" else 0
-            starts = [lax.select(live | ((low <= x) & (x < length)), x, np.int32(0)) for x in starts]
-        return Position(starts, kind, size, length, axis, reads)
+        return Position(starts, kind, size, length, axis, reads, live)
 
     def positions(self, ref: Parameter) -> list[Position]:
         """One for each dimension of the array, once each `*batch` is flattened."""
@@ -207,11 +190,20 @@ class Placer:
                     Position([index], "block" if size else "element", 1 if stretched else size or 1, length, axis)
                 )
             else:
-                found += [Position([np.int32(0)], "block", size, size, axis) for size in sizes]
+                found += [Position([np.int32(0)], "block", n, n, axis) for n in _whole(self.grid, dim, sizes)]
         return found
 
-    def place(self, ids: list[Any]) -> tuple[dict[str, Step], Any, dict[str, list[Position]]]:
+    def has_steps_at(self, ids: Mapping[int, Any]) -> Any:
+        """Whether any step runs with these ids, by level, for the axes outside the innermost range."""
+        self.place_steps([ids.get(level, jnp.int32(0)) for level in range(len(self.grid.axes))])
+        *outer, innermost = self.has_steps
+        return conjunction([self.has_steps[innermost], *(self.runs[axis] for axis in outer)])
+
+    def place(self, resting: Resting | None, ids: list[Any]) -> tuple[dict[str, Step], Any, dict[str, list[Position]]]:
         """The steps, whether this one runs, and the positions of every ref."""
         self.place_steps(ids)
+        running = conjunction(self.runs.values())
+        if resting:
+            self.place_steps(resting.moved(ids))
         refs = (ref for ref in self.signature.refs.values() if ref.name in self.binding.dims)
-        return self.steps, self.running, {ref.name: self.positions(ref) for ref in refs}
+        return self.steps, True if running is None else running, {ref.name: self.positions(ref) for ref in refs}
