@@ -25,6 +25,7 @@ from safepallas.ir.interpreter import Rewriter
 from safepallas.ir.program import ZERO, Atom, Op, Program, Space, const, walk
 from safepallas.ir.prune import prune
 from safepallas.masking import derive_masks
+from safepallas.masking.folding import fold_shadows
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +81,7 @@ def _check(program: Program) -> Program:
     program = check_padding(program, errors) if on("padding") else program
     program, bounds = consult(partial(Bounds, program))
     _raise_first(errors + bounds.errors)
-    return program
+    return fold_shadows(program)
 
 
 def _ordered(program: Program, skeleton: Skeleton) -> Program:

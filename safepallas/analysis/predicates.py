@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from functools import lru_cache
 
-from safepallas.analysis.linear import Linear
+from safepallas.analysis.linear import Linear, lane
 from safepallas.ir.program import Var
 
 
@@ -115,6 +115,12 @@ def literals(p: Predicate) -> Iterable[Negative | Flag]:
 def dims_of(p: Predicate) -> frozenset[int]:
     """The dimensions along which `p` may vary."""
     return frozenset(dim for x in literals(p) for dim in (x.dims if isinstance(x, Flag) else x.value.dims))
+
+
+def prefix_dim(p: Predicate) -> int | None:
+    """If `p` says `position along one dimension < a scalar`, that dimension."""
+    dims = dims_of(p)
+    return min(dims) if isinstance(p, Negative) and len(dims) == 1 and p.value.split()[0] == lane(min(dims)) else None
 
 
 def values_of(p: Predicate) -> set[Var]:

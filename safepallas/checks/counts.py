@@ -59,7 +59,7 @@ def _counted_width(program: Program, op: Op, facts: Mapping[Var, Facts]) -> str 
             return f"This divides a sum of the real lanes by {width}."
         if not isinstance(x, Const) or of(other).uniform:
             continue
-        counts = op.name == "add" and other in of(other).updates
+        counts = op.name == "add" and any(update.old is other for update in of(other).updates.values())
         if number in moving and (counts or is_float(x.dtype)):
             return f"The {x.value} here comes from the block's width."
         if counts and float(x.value) in plain and _is_stored(program, op):

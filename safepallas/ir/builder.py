@@ -73,13 +73,17 @@ class Builder:
         self.definitions: dict[Var, Op] = {}
         self.constant_buffers: set[Buffer] = set()
         """Buffers that nothing writes, so that two equal loads are one."""
+        self.keeps_arrays = False
+        """Whether to leave `x * 0` and `x == x` as they are, since masking has yet to see which lanes they lack."""
         self._known: ChainMap[Hashable, Any] = ChainMap()
 
     def append(self, op: Op) -> tuple[Atom, ...]:
         """Adds the op, unless values that equal its outputs exist. Returns the values to use."""
         if op.name in PURE or (op.name == "load" and op.view.buffer in self.constant_buffers and not op.params):
             if len(op.outputs) == 1 and op.name != "load" and (simpler := _simplify(op)) is not None:
-                return (simpler,)
+                arrays = {x for x in op.inputs if isinstance(x, Var) and x.shape}
+                if not (self.keeps_arrays and isinstance(simpler, Const) and arrays and op.name != "select"):
+                    return (simpler,)
             key = (op.name, op.inputs, op.views, op.output.shape, op.output.dtype, tuple(op.params.items()))
             if key in self._known:
                 return self._known[key]

@@ -6,10 +6,13 @@ these rules miss is refused rather than read.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from safepallas.analysis.questions import Answers, answer
 from safepallas.ir.program import Program
-from safepallas.masking.combining import Masker
 from safepallas.masking.contents import Summaries
+from safepallas.masking.ordering import Masker
+from safepallas.masking.sinking import sink_stores
 
 
 def _settle(program: Program, answers: Answers | None, with_edges: bool) -> tuple[Program, Masker]:
@@ -26,5 +29,6 @@ def _settle(program: Program, answers: Answers | None, with_edges: bool) -> tupl
 
 def derive_masks(program: Program, with_edges: bool = True) -> tuple[Program, Masker]:
     """The masked program, and the pass with what it found. Without `with_edges`, a block's overhang counts as real."""
+    program = replace(program, body=sink_stores(program.body))
     masked, masker = _settle(program, None, with_edges)
     return _settle(program, answer(masked), with_edges) if masker.asked else (masked, masker)

@@ -11,6 +11,7 @@ from safepallas.analysis.questions import Answers, Asker
 from safepallas.analysis.regions import edges, inside, inside_along, seen_through
 from safepallas.errors import PaddingError, SafetyError
 from safepallas.ir.blocks import at_end, at_visit_end, place_blocks, sequential
+from safepallas.ir.numerics import identity
 from safepallas.ir.program import Atom, Buffer, Const, Op, Operand, Program, Space, Var, View, written
 from safepallas.masking.contents import Contents, Summaries
 from safepallas.masking.facts import Extents, Facts, Update, extents, meet, real
@@ -43,6 +44,9 @@ class Accesses(Asker):
         mask = self.lanes.mask(where, x.shape)
         # `mark` outlives a select that folds away, so the check for dropped data still sees this point.
         return self.b.select(mask, self.b.apply("mark", x, mask, kind="skipped"), otherwise, reason=reason)
+
+    def neutral(self, x: Atom, where: Predicate, kind: str) -> Atom:
+        return self.masked(x, where, identity(kind, x.dtype), f"a {kind} skips absent lanes")
 
     # The start of each buffer's life
 
@@ -142,7 +146,7 @@ class Accesses(Asker):
         )
         asked = ((dims_of(part), part) for part in parts_of(self.lanes.truth(mask)))
         found = meet(facts.extents, enabled, extents(windows), extents(asked))
-        updates = {value: Update(view)} if buffer in self.program.mutable else {}
+        updates = {view: Update(value)} if buffer in self.program.mutable else {}
         self.facts[op.output] = replace(facts, extents=found, data=both(facts.data, real(found)), updates=updates)
         return value
 
@@ -151,18 +155,16 @@ class Accesses(Asker):
         view, facts, is_copy = self.view(op.view), self.of(op.inputs[1]), len(op.views) > 1
         atomic = op.name == "atomic"
         enabled = self._enabled(op, lambda index: atomic or bool(index.shape))
-        old, update = next(
-            ((old, u) for old, u in facts.updates.items() if u.view == view and old.shape == value.shape), (None, None)
-        )
+        update = facts.updates.get(view)
         present = real(meet(enabled, facts.extents))
-        if facts.averaged and (update or atomic):
+        if (update or atomic) and not self.memory.is_steady(view.buffer, facts.averaged):
             self._refuse_mean_of_means(view)
         if (atomic or view.buffer.space is Space.GLOBAL) and not is_copy:
             if present is not True:
                 value = self.b.apply("mark", value, self.lanes.mask(present, value.shape), kind="skipped")
-            enabled, update = meet(enabled, facts.extents), Update(view, {}, frozenset(range(len(view.shape))))
-        elif old is not None and update:
-            value = self.masked(value, self.memory.must_keep(view, update), old, "an update keeps the old value")
+            enabled, update = meet(enabled, facts.extents), Update(value, {}, frozenset(range(len(view.shape))))
+        elif update:
+            value = self.masked(value, self.memory.must_keep(view, update), update.old, "an update keeps the old value")
         self.overhangs |= (
             present is not True and both(negation(inside(self.lanes, view)), self.lanes.truth(mask)) is not False
         )
@@ -176,5 +178,5 @@ class Accesses(Asker):
     def _refuse_mean_of_means(self, view: View) -> None:
         self.refuse(
             f"`{view.buffer.name}` accumulates means of blocks, and the last block has fewer real lanes than the rest.",
-            "Accumulate sums, and divide by `sp.size(axis)`; `jnp.mean` is right within one block, and `valid_shape` counts its lanes.",
+            "Accumulate sums and divide by `sp.size(axis)`, or weight each `jnp.mean` by `valid_shape`.",
         )

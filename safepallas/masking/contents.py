@@ -26,8 +26,11 @@ from safepallas.analysis.regions import Shadow, placed_by, seen_through
 from safepallas.ir.program import INT, Buffer, Space, Var, View
 from safepallas.masking.facts import NO_DIMS, Dims, Extents, Facts, Update, extents, real, renumber
 
-ABSENT, BLANK, TOUCHED = 0, 1, 2
-"""A lane's state in a shadow. A blank one holds a constant: it is real until an update skips it."""
+ABSENT, SKIPPED, BLANK, TOUCHED = range(4)
+"""A lane's state in a shadow. The last two read as real.
+
+A blank lane holds a constant. Once skipped it reads as absent, but a later update can still build on its value.
+"""
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,11 @@ def _buffer_dims(view: View) -> Callable[[int], Iterable[int]]:
     return lambda along: [dim for dim in range(len(view.spans)) if along in _lane_dims(view)(dim)]
 
 
+def _key(view: View, along: Dims) -> Dims:
+    """An extent's key in a buffer. A value that is absent as a whole shortens the dimensions that pick its place."""
+    return renumber(along, _buffer_dims(view)) or frozenset(d for d in range(len(view.spans)) if not view.spans_all(d))
+
+
 class Contents:
     def __init__(self, lanes: Lanes, assumed: Summaries) -> None:
         self.lanes, self.assumed = lanes, assumed
@@ -99,7 +107,7 @@ class Contents:
         for buffer, summary in self._found.items():
             earlier = self.assumed.get(buffer, Summary()).writes
             found[buffer] = replace(summary, writes=summary.writes | earlier) if cumulative else summary
-        return found if any(summary.shortened or summary.facts.widths for summary in found.values()) else {}
+        return found if any(s.shortened or s.facts.widths or s.facts.filled for s in found.values()) else {}
 
     def declare(self, buffer: Buffer, steady: Callable[[Var], bool], edges: Extents | None = None) -> list[Buffer]:
         """Makes the buffer's shadows. `steady` says which scalars keep their value all through its life."""
@@ -137,7 +145,8 @@ class Contents:
         for along in dict.fromkeys((*summary.shortened, *known)):
             p = seen_through(self.lanes, known[along] if along in known else summary.floor(along), view)
             if along not in known and (shadow := self.shadows[view.buffer].get(along)):
-                p = either(p, self.lanes.flag(self.lanes.b.apply("ne", shadow.load(self.lanes, view), ABSENT)))
+                present = self.lanes.b.apply("ge", shadow.load(self.lanes, view), BLANK, shadow=True)
+                p = either(p, self.lanes.flag(present))
             pairs.append((along, p))
         facts = summary.facts
         is_data = facts.data and not any(write.kind == "update" for write in summary.writes)
@@ -152,18 +161,22 @@ class Contents:
             facts, extents=found, data=data, data_dims=renumber(facts.data_dims, to), filled=renumber(facts.filled, to)
         )
 
+    def is_steady(self, buffer: Buffer, values: Iterable[Var]) -> bool:
+        """Whether the values stay the same all through the buffer's life."""
+        return all(buffer in self._steady and self._steady[buffer](var) for var in values)
+
     def _if_steady(self, p: Predicate, view: View) -> Predicate | None:
         placed = placed_by(self.lanes, p, view)
         if placed is None or any(isinstance(literal, Flag) for literal in literals(placed)):
             return None
-        return placed if all(map(self._steady[view.buffer], values_of(placed))) else None
+        return placed if self.is_steady(view.buffer, values_of(placed)) else None
 
     def must_keep(self, view: View, update: Update) -> Predicate:
         """Where an update takes its new value. Lanes that nothing could observe afterwards are left in."""
         summary, kept = self.assumed.get(view.buffer, Summary()), []
         for along, p in update.others.items():
             for part in parts_of(p):
-                placed, own = self._if_steady(part, view), renumber(along, _buffer_dims(view))
+                placed, own = self._if_steady(part, view), _key(view, along)
                 dropped = view.buffer not in self._edges or (
                     placed is not None and implies(real(self._edges[view.buffer]), placed)
                 )
@@ -173,7 +186,7 @@ class Contents:
 
     def store(self, view: View, facts: Facts, where: Predicate, update: Update | None = None) -> None:
         buffer, lanes, to = view.buffer, self.lanes, _buffer_dims(view)
-        given = extents((renumber(along, to), p) for along, p in (update.others if update else facts.extents).items())
+        given = extents((_key(view, along), p) for along, p in (update.others if update else facts.extents).items())
         kind = "update" if update else "blank" if facts.uniform and not given else "plain"
         touches = renumber(update.touches, to) if update else NO_DIMS
         varies = {dim for dim in range(len(view.spans)) if not view.spans_all(dim)} | renumber(dims_of(where), to)
@@ -191,8 +204,9 @@ class Contents:
             if kind != "update":
                 shadow.store(lanes, view, BLANK if kind == "blank" else lanes.b.select(holds, TOUCHED, ABSENT), where)
             elif along in given or along & touches:
-                skipped = lanes.b.apply("and", shadow.load(lanes, view), TOUCHED)
-                shadow.store(lanes, view, lanes.b.select(holds, TOUCHED, skipped), where)
+                b, old = lanes.b, shadow.load(lanes, view)
+                touched, skipped = b.mul(b.apply("min", old, 1), TOUCHED), b.select(b.equal(old, BLANK), SKIPPED, old)
+                shadow.store(lanes, view, b.select(holds, touched, skipped), where)
         self.forget([buffer])
         if view.is_whole and where is True and update is None:
             self.known[buffer] = {**dict.fromkeys(summary.shortened, True), **given}

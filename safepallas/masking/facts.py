@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from safepallas.analysis.predicates import Predicate, both
-from safepallas.ir.program import Atom, View
+from safepallas.analysis.predicates import Predicate, both, dims_of
+from safepallas.ir.program import Atom, Shape, Var, View
 
 Dims = frozenset[int]
 Extents = Mapping[Dims, Predicate]
@@ -33,11 +33,22 @@ def real(of: Extents) -> Predicate:
     return both(*of.values())
 
 
+def crossing(found: Extents, axes: Iterable[int]) -> Extents:
+    """The extents that matter to an op that combines along `axes`."""
+    axes = set(axes)
+    return {along: p for along, p in found.items() if (along | dims_of(p)) & axes or not along}
+
+
+def shortening(found: Extents, axes: Iterable[int]) -> Extents:
+    """The same, leaving aside a value's being absent as a whole."""
+    return {along: p for along, p in crossing(found, axes).items() if along}
+
+
 @dataclass(frozen=True)
 class Update:
-    """Says that a value is elementwise in an earlier load from `view`."""
+    """Says that a value is elementwise in `old`, an earlier load."""
 
-    view: View
+    old: Atom
     others: Extents = field(default_factory=dict)
     """Where the other operands are real."""
     touches: Dims = NO_DIMS
@@ -50,9 +61,10 @@ class Count:
 
     lanes: Atom
     width: int
+    present: Predicate
+    """Which lanes of the summed value, of this `shape`, were real."""
+    shape: Shape
     over_fill: bool
-    stepwise: bool
-    """Whether the count changes from one sequential step to the next."""
 
 
 @dataclass(frozen=True)
@@ -67,16 +79,21 @@ class Facts:
     filled: Dims = NO_DIMS
     scanned: Dims = NO_DIMS
     """Dimensions whose last lane holds a running total, absent or not."""
-    updates: Mapping[Atom, Update] = field(default_factory=dict)
+    updates: Mapping[View, Update] = field(default_factory=dict)
+    """By the view that was loaded."""
     count: Count | None = None
     widths: frozenset[int] = frozenset()
     """The widths of the shortened sums that went into it."""
-    averaged: bool = False
-    """Whether it holds a mean over a number of lanes that changes between steps."""
+    averaged: frozenset[Var] = frozenset()
+    """If it holds a bare mean, the values that decide how many lanes that was over."""
     from_mask: bool = False
     """Whether it is a condition made from a `ref.mask`."""
     uniform: bool = True
     """Whether no memory went into it."""
+
+
+def union(sets: Iterable[frozenset]) -> frozenset:
+    return frozenset().union(*sets)
 
 
 def renumber(dims: Iterable[int], to: Callable[[int], Iterable[int]]) -> Dims:

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from safepallas.analysis.moves import move, moved_inputs, reshape_groups
+from safepallas.analysis.moves import move, moved_inputs, repack, reshape_groups
 from safepallas.analysis.predicates import Predicate, both, dims_of, either, implies, negation, parts_of, values_of
 from safepallas.ir.dims import ELEMENTWISE, MOVES, signature
-from safepallas.ir.program import Atom, Const, Op, Var
+from safepallas.ir.program import Atom, Op, Var, View
 from safepallas.masking.accesses import Accesses
-from safepallas.masking.facts import NO_DIMS, Dims, Extents, Facts, Update, extents, meet, real, renumber
-
-
-def union(sets: Iterable[frozenset]) -> frozenset:
-    return frozenset().union(*sets)
+from safepallas.masking.facts import NO_DIMS, Dims, Extents, Facts, Update, extents, meet, real, renumber, union
 
 
 def _destinations(op: Op) -> Callable[[int], Iterable[int]]:
@@ -32,7 +29,7 @@ def _destinations(op: Op) -> Callable[[int], Iterable[int]]:
 class Lanewise(Accesses):
     def default(self, op: Op, *inputs: Atom) -> Atom | list[Atom]:
         if op.name in ELEMENTWISE:
-            return self._elementwise(op, inputs, [self.of(x) for x in op.inputs])
+            return self.elementwise(op, inputs, [self.of(x) for x in op.inputs])
         if op.name in MOVES or op.name == "gather":
             return self._move(op, inputs)
         return self.copy(op, inputs)
@@ -56,38 +53,75 @@ class Lanewise(Accesses):
         names = union(facts.origins for facts in short if facts.extents)
         return self.b.apply("mark", x, self.lanes.mask(lost, x.shape), kind="lost", short=names)
 
-    def _elementwise(self, op: Op, inputs: Sequence[Atom], given: Sequence[Facts], **changes: object) -> list[Atom]:
+    def mark_absent(self, x: Atom, where: Predicate, facts: Facts) -> Atom:
+        """Tells the padding check of lanes that are absent even though a mask has kept padding out of them."""
+        if where is False:
+            return x
+        return self.b.apply("mark", x, self.lanes.mask(where, x.shape), kind="padding", short=facts.origins)
+
+    def _updates(self, inputs: Sequence[Atom], given: Sequence[Facts]) -> dict[View, Update]:
+        updates = {}
+        for view, last in {view: update for facts in given for view, update in facts.updates.items()}.items():
+            parts = [facts.updates.get(view) for facts in given]
+            others = meet(*(part.others if part else facts.extents for part, facts in zip(parts, given)))
+            touches = union(part.touches if part else self.lanes.varying(x) for part, x in zip(parts, inputs))
+            updates[view] = Update(last.old, others, touches)
+        return updates
+
+    def _scanned(self, inputs: Sequence[Atom], given: Sequence[Facts]) -> Dims:
+        """A running total's last lane stays a total only beside other totals, and values that are the same all along."""
+        return frozenset(
+            dim
+            for dim in union(facts.scanned for facts in given)
+            if all(
+                dim in facts.scanned or dim not in self.lanes.varying(x) | union(facts.extents)
+                for x, facts in zip(inputs, given)
+            )
+        )
+
+    def _averaged(self, op: Op, inputs: Sequence[Atom], given: Sequence[Facts]) -> frozenset[Var]:
+        """A mean is no longer a bare one once it is weighted by its count, or meets the lanes that it came from."""
+        deciding = frozenset() if op.name in ("max", "min") else union(facts.averaged for facts in given)
+        for x, facts in zip(inputs, given) if deciding else ():
+            if not facts.averaged and not facts.updates:
+                deciding -= values_of(real(facts.extents)) | (self._ancestors(x) if op.name == "mul" else set())
+        return deciding
+
+    def _ancestors(self, x: Atom) -> set[Atom]:
+        """The values that go into `x` other than through memory."""
+        found, todo = set(), [x]
+        while todo:
+            if (x := todo.pop()) not in found:
+                found.add(x)
+                op = self.b.definitions.get(x)  # type: ignore[arg-type]
+                todo += op.inputs if op and not op.views else ()
+        return found
+
+    def elementwise(self, op: Op, inputs: Sequence[Atom], given: Sequence[Facts], **changes: Any) -> list[Atom]:
         outputs, shape = self.copy(op, inputs), op.output.shape
         found = {along: self.lanes.bounded(p, shape) for along, p in meet(*(facts.extents for facts in given)).items()}
         if found:
             lost = either(*(self.dropped(one, other) for one in given for other in given if one is not other))
             outputs = [self.mark_lost(x, lost, given) for x in outputs]
-        updates = {}
-        for old in dict.fromkeys(old for facts in given for old in facts.updates):
-            parts = [facts.updates.get(old) for facts in given]
-            others = meet(*(part.others if part else facts.extents for part, facts in zip(parts, given)))
-            touches = union(part.touches if part else self.lanes.varying(x) for part, x in zip(parts, inputs))
-            updates[old] = Update(next(part.view for part in parts if part), others, touches)
-        short = [facts for facts in given if facts.extents]
+        scanned = self._scanned(inputs, given)
+        for facts in given:
+            if facts.scanned - scanned:
+                outputs = [self.mark_absent(x, negation(real(facts.extents)), facts) for x in outputs]
         result = Facts(
             extents=found,
             data=self.lanes.bounded(both(either(*(facts.data for facts in given)), real(found)), shape),
             data_dims=union(facts.data_dims for facts in given if facts.data is not False),
             origins=union(facts.origins for facts in given),
             filled=union(facts.filled for facts in given),
-            scanned=frozenset(
-                d
-                for d in union(f.scanned for f in short)
-                if all(d in f.scanned or d not in union(f.extents) for f in short)
-            ),
-            updates=updates,
+            scanned=scanned,
+            updates=self._updates(inputs, given),
             count=given[0].count if op.name == "convert" else None,
             widths=union(facts.widths for facts in given),
-            averaged=op.name not in ("max", "min") and any(facts.averaged for facts in given),
-            from_mask=op.name == "edge_mask" or any(facts.from_mask for facts in given),
+            averaged=self._averaged(op, inputs, given),
+            from_mask=any(facts.from_mask for facts in given),
             uniform=all(facts.uniform for facts in given),
         )
-        self.facts.update(dict.fromkeys(op.outputs, replace(result, **changes)))  # type: ignore[arg-type]
+        self.facts.update(dict.fromkeys(op.outputs, replace(result, **changes)))
         return outputs
 
     def on_absent_unless(self, op: Op, x: Atom, mask: Atom) -> Atom:
@@ -100,28 +134,12 @@ class Lanewise(Accesses):
         self.facts[op.output] = Facts(from_mask=True)
         return mask
 
-    def on_div(self, op: Op, x: Atom, divisor: Atom) -> list[Atom]:
-        given = [self.of(x) for x in op.inputs]
-        if not (op.params.get("mean") and (count := given[0].count)):
-            return self._elementwise(op, (x, divisor), given)
-        if count.over_fill and self.program.typed:
-            self.refuse(
-                "this mean runs over an axis whose padding was filled, so it would count the fill.",
-                "Take the mean of the plain load, which counts real lanes only, or divide a sum by `valid_shape`.",
-            )
-        assert isinstance(divisor, Const)
-        correction = Const(divisor.value - divisor.dtype.type(count.width))  # a variance's degrees of freedom
-        real_count = self.b.convert(count.lanes, divisor.dtype)
-        self.changed = True
-        divisor = self.b.add(real_count, correction) if correction.value else real_count
-        return self._elementwise(op, (x, divisor), given, widths=frozenset(), averaged=count.stepwise)
-
     # Fills
 
     def on_fill(self, op: Op, x: Atom, other: Atom) -> Atom:
         facts, filler = map(self.of, op.inputs)
         filled = facts.filled | union(facts.extents)
-        self.facts[op.output] = replace(facts, extents=filler.extents, filled=filled, updates={})
+        self.facts[op.output] = replace(facts, extents=filler.extents, filled=filled, scanned=NO_DIMS, updates={})
         return x if not facts.extents else self.b.select(self.lanes.mask(real(facts.extents), x.shape), x, other)
 
     def _fills(self, op: Op, condition: Facts, along: Dims, part: Predicate, picked: Predicate) -> Predicate:
@@ -144,7 +162,7 @@ class Lanewise(Accesses):
     def on_select(self, op: Op, *inputs: Atom) -> list[Atom]:
         condition, *branches = given = [self.of(x) for x in op.inputs]
         if not any(facts.extents for facts in branches):
-            return self._elementwise(op, inputs, given)
+            return self.elementwise(op, inputs, given)
         truth, cured, filled = self.lanes.truth(inputs[0]), {}, set()
         for number, picked in ((1, truth), (2, negation(truth))):
             facts = given[number]
@@ -157,7 +175,7 @@ class Lanewise(Accesses):
             filled |= union(along for along, p in facts.extents.items() if any(fills[part] for part in parts_of(p)))
             given[number] = self._cure(facts, fills)
         given[0] = self._cure(condition, cured)
-        return self._elementwise(op, inputs, given, filled=union(facts.filled for facts in given) | filled)
+        return self.elementwise(op, inputs, given, filled=union(facts.filled for facts in given) | filled)
 
     def _cure(self, facts: Facts, fills: dict[Predicate, Predicate]) -> Facts:
         def cure(old: Extents) -> Extents:
@@ -165,15 +183,28 @@ class Lanewise(Accesses):
                 (along, either(part, fills.get(part, False))) for along, p in old.items() for part in parts_of(p)
             )
 
-        updates = {old: replace(update, others=cure(update.others)) for old, update in facts.updates.items()}
+        updates = {view: replace(update, others=cure(update.others)) for view, update in facts.updates.items()}
         return replace(facts, extents=cure(facts.extents), updates=updates)
 
     # Moves
 
+    def on_bitcast(self, op: Op, x: Atom) -> Atom:
+        """A word that packs real lanes with absent ones is absent, and its real lanes are lost."""
+        facts, [out] = self.of(op.inputs[0]), self.copy(op, [x])
+        found = {along: negation(repack(self.lanes, op, negation(p))) for along, p in facts.extents.items()}
+        data = repack(self.lanes, op, facts.data)
+        self.facts[op.output] = replace(facts, extents=found, data=both(data, real(found)), updates={}, count=None)
+        packs = out.dtype.itemsize > x.dtype.itemsize
+        return self.mark_lost(out, packs and both(data, negation(real(found))), [facts])
+
     def _move(self, op: Op, inputs: Sequence[Atom]) -> list[Atom]:
         outputs, number = self.copy(op, inputs), moved_inputs(op)
         given, steering = [self.of(x) for x in op.inputs[:number]], [self.of(x) for x in op.inputs[number:]]
-        new, to, first = replace(op, inputs=tuple(inputs)), _destinations(op), given[0]
+        # Masks are moved by the real indices alone, so that they never depend on padding themselves.
+        aims = (
+            self.b.select(self.lanes.mask(real(f.extents), x.shape), x, 0) for f, x in zip(steering, inputs[number:])
+        )
+        new, to, first = replace(op, inputs=(*inputs[:number], *aims)), _destinations(op), given[0]
         joined = {op.params["axis"]} if op.name == "concatenate" else set()
 
         def follow(many: Sequence[Extents]) -> Extents:
@@ -204,12 +235,8 @@ class Lanewise(Accesses):
             data = both(move(self.lanes, new, [facts.data for facts in given]), real(found))
         count = first.count if op.name in ("broadcast", "reshape") else None
         if count:
-            count = replace(
-                count,
-                lanes=self.b.append(
-                    replace(new, inputs=(count.lanes,), outputs=(Var(op.output.shape, count.lanes.dtype),))
-                )[0],
-            )
+            moved = replace(new, inputs=(count.lanes,), outputs=(Var(op.output.shape, count.lanes.dtype),))
+            count = replace(count, lanes=self.b.append(moved)[0])
         reshaped = first.updates.items() if op.name == "reshape" else ()
         self.facts[op.output] = Facts(
             extents=found,
@@ -217,10 +244,10 @@ class Lanewise(Accesses):
             data_dims=renumber(union(facts.data_dims for facts in given), to) | joined,
             origins=union(facts.origins for facts in (*given, *steering)),
             filled=renumber(union(facts.filled for facts in given), to),
-            updates={old: Update(u.view, follow([u.others]), renumber(u.touches, to)) for old, u in reshaped},
+            updates={view: Update(u.old, follow([u.others]), renumber(u.touches, to)) for view, u in reshaped},
             count=count,
             widths=union(facts.widths for facts in given),
-            averaged=any(facts.averaged for facts in given),
+            averaged=union(facts.averaged for facts in given),
             from_mask=any(facts.from_mask for facts in given),
             uniform=all(facts.uniform for facts in (*given, *steering)),
         )

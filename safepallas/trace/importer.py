@@ -22,6 +22,7 @@ __all__ = ["Importer", "control", "copies", "random"]  # the modules register th
 class Importer:
     def __init__(self, axes: Sequence[Axis], source: Source) -> None:
         self.b = Builder(source)
+        self.b.keeps_arrays = True
         self.axes = list(axes)
         self.constants: dict[int, tuple[Buffer, np.ndarray, Any]] = {}
         """The arrays that the body captured, by the id of the object, which each entry keeps alive."""

@@ -59,7 +59,7 @@ def _elementwise(im: Importer, eqn: Any, *inputs: Atom) -> list[Atom]:
         params = {}
     if name == "mul":
         inputs = tuple(im.b.convert(x, out.dtype) for x in inputs)
-    if name == "div" and isinstance(inputs[1], Const) and im.within(eqn, "mean", "_mean", "_var"):
+    if name == "div" and im.within(eqn, "mean", "_mean", "_var", "average", "_average"):
         params = {"mean": True}
     return _emit(im, eqn, name, (im.b.broadcast(x, _shape(eqn)) for x in inputs), **params)
 

@@ -77,14 +77,11 @@ def _role(program: Program, thread: Thread, op: Op, given: list[Role | None]) ->
         return _LATE
     first, last = roles[0], roles[-1]
     if names == ["part"]:
-        widens = (
-            op.name == "convert" and numerics.is_float(op.inputs[0].dtype) and op.output.dtype == op.inputs[0].dtype
-        )
         again = op.name == "reduce" and numerics.COMBINERS[op.params["kind"]] == first.combiner
         scales = first.combiner == "add" and (
             op.name in ("mul", "neg") or (op.name == "div" and given[0] and numerics.is_float(op.output.dtype))
         )
-        return first if op.name in _RESHAPING or widens or again or scales else None
+        return first if op.name in _RESHAPING or again or scales else None
     if len(roles) == 2 and last.name == "part" and op.name == last.combiner and first.combiner in (None, op.name):
         return {"part": first, "old": Role("new", op.name, first.view), "new": first}.get(first.name)
     return None

@@ -1,0 +1,102 @@
+"""The masking rules for ops that put lanes where data says: sorts and scatters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jax.lax import GatherScatterMode
+
+from safepallas.analysis.predicates import Predicate, both, either, negation, prefix_dim
+from safepallas.errors import listing
+from safepallas.ir.numerics import identity
+from safepallas.ir.program import BOOL, INT, Atom, Op, Var, const
+from safepallas.masking.combining import Combining
+from safepallas.masking.facts import Facts, meet, real, shortening, union
+
+_KINDS = {"add": "sum", "sub": "sum", "mul": "prod", "min": "min", "max": "max"}
+
+
+class Masker(Combining):
+    def default(self, op: Op, *inputs: Atom) -> Atom | list[Atom]:
+        return self._scatter(op, *inputs) if op.name.startswith("scatter") else super().default(op, *inputs)
+
+    def _ranked(self, op: Op, outputs: Sequence[Atom], facts: Facts, from_end: bool) -> list[Atom]:
+        """Gives the results of a sort their extents: the real lanes are now together."""
+        b, axis, before, shape = self.b, op.params["axis"], op.inputs[0].shape, op.output.shape
+        short = shortening(facts.extents, [axis])
+        count = b.broadcast(self.count(short, before, [axis]), shape, [d for d in range(len(shape)) if d != axis])
+        place = b.sub(shape[axis] - 1, b.iota(shape, axis)) if from_end else b.iota(shape, axis)
+        ranked = self.lanes.truth(b.less(place, count))
+        found = meet(
+            {along: p for along, p in facts.extents.items() if along not in short}, {frozenset({axis}): ranked}
+        )
+        data = facts.data is not False and real(found)
+        result = replace(facts, extents=found, data=data, scanned=frozenset(), updates={}, count=None)
+        self.facts.update(dict.fromkeys(op.outputs, result))
+        return [self.mark_absent(x, bool(short) and negation(ranked), facts) for x in outputs]
+
+    def _sorted(self, operands: Sequence[Atom], present: Predicate, axis: int, keys: int, first: bool) -> list[Atom]:
+        """Sorts the absent lanes to the end, or with `first` to the start."""
+        mask = self.lanes.mask(present, operands[0].shape)
+        cleaned = [self.masked(x, present, const(0, x.dtype), "a sort puts absent lanes last") for x in operands]
+        inputs = (self.b.convert(mask if first else self.b.negate(mask), INT), *cleaned)
+        outputs, params = tuple(Var(x.shape, x.dtype) for x in inputs), {"axis": axis, "keys": keys + 1}
+        return list(self.b.append(Op("sort", inputs, outputs, params, source=self.b.source))[1:])
+
+    def on_sort(self, op: Op, *operands: Atom) -> list[Atom]:
+        given, axis, flipped = [self.of(x) for x in op.inputs], op.params["axis"], op.params["flipped"]
+        origins = union(one.origins for one in given)
+        facts = replace(given[0], extents=meet(*(one.extents for one in given)), origins=origins)
+        if (present := real(shortening(facts.extents, [axis]))) is True:
+            return self._ranked(op, self.copy(op, operands), facts, False)
+        if op.params["quantile"]:
+            self.refuse(
+                f"a median or quantile takes the block's width for a count, and {listing(sorted(origins))} has absent "
+                "lanes.",
+                "Keep the axis whole, or sort and index with `valid_shape`; `jnp.mean` counts real lanes by itself.",
+            )
+        lost = either(*(self.dropped(one, other) for one in given for other in given if one is not other))
+        operands = (self.mark_lost(operands[0], lost, given), *operands[1:])
+        return self._ranked(op, self._sorted(operands, present, axis, op.params["keys"], flipped), facts, flipped)
+
+    def on_top_k(self, op: Op, x: Atom) -> list[Atom]:
+        b, facts, axis = self.b, self.of(op.inputs[0]), op.params["axis"]
+        present = real(shortening(facts.extents, [axis]))
+        if present is True or prefix_dim(present) is not None:
+            return self._ranked(op, self.copy(op, [self.neutral(x, present, "max")]), facts, False)
+        # An absent lane could win a tie with a real one behind it, so this is a sort, read backwards.
+        values, places = self._sorted([x, b.apply("neg", b.iota(x.shape, axis))], present, axis, 2, True)
+        flipped = (b.emit("flip", [y], y.shape, y.dtype, axes=(axis,)) for y in (values, b.apply("neg", places)))
+        return self._ranked(op, [b.slice(y, axis, 0, op.output.shape[axis]) for y in flipped], facts, False)
+
+    def _scatter(self, op: Op, x: Atom, indices: Atom, updates: Atom) -> list[Atom]:
+        target, steering, new = given = [self.of(x) for x in op.inputs]
+        lanes, params, sets = self.lanes, dict(op.params), op.name == "scatter"
+        applies = params.get("update_jaxpr") is not None and params["update_jaxpr"].eqns  # `.at[].apply`
+        windows = params["dimension_numbers"].update_window_dims
+        batch = dict(enumerate(dim for dim in range(len(updates.shape)) if dim not in windows))
+        aimed = negation(lanes.somewhere(negation(real(steering.extents)), indices.shape, [len(indices.shape) - 1]))
+        if aimed is not True:  # an index outside the array drops its update
+            if params["mode"] == GatherScatterMode.CLIP:
+                self.refuse_unknown(op, steering)
+            params |= {"mode": GatherScatterMode.FILL_OR_DROP, "unique_indices": False, "indices_are_sorted": False}
+            indices = self.masked(indices, aimed, identity("min", indices.dtype), "a scatter skips absent indices")
+        op, found = replace(op, params=params), target.extents
+        present = both(real(new.extents), lanes.relabel(aimed, batch, updates.shape))
+        if not sets:
+            updates = self.neutral(updates, present, _KINDS[op.name[len("scatter_") :]])
+        elif (found or new.extents) and not applies:
+            masks = lanes.mask(real(found), x.shape), indices, lanes.mask(present, updates.shape)
+            [moved] = self.b.append(replace(op, inputs=masks, outputs=(Var(x.shape, BOOL),)))
+            found = {union(found) or frozenset(range(len(x.shape))): lanes.flag(moved)}
+        self.facts[op.output] = Facts(
+            found,
+            data=both(target.data, real(found)),
+            data_dims=target.data_dims,
+            origins=union(facts.origins for facts in given),
+            filled=target.filled,
+            widths=target.widths | new.widths,
+            uniform=all(facts.uniform for facts in given),
+        )
+        return self.copy(op, [x, indices, updates])
