@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +33,13 @@ def _has_hopper():
 needs_compiler = pytest.mark.skipif(h100.missing_compiler() is not None, reason=str(h100.missing_compiler()))
 needs_gpu = pytest.mark.skipif(not _has_hopper(), reason="there is no H100 here")
 
-WAYS = ["interpreter", pytest.param("emulator", marks=needs_compiler), pytest.param("hardware", marks=needs_gpu)]
-"""JAX's interpreter runs the twins of the inline primitives. The other two run the compiled code."""
-every_way = pytest.mark.parametrize("way", WAYS)
+THOROUGH = bool(os.environ.get("GPU_THOROUGH"))
+"""Set it to try more shapes and more random kernels, and to run every test in the interpreter as well."""
+
+_COMPILED = [pytest.param("emulator", marks=needs_compiler), pytest.param("hardware", marks=needs_gpu)]
+every_way = pytest.mark.parametrize("way", ["interpreter", *_COMPILED])
+"""JAX's interpreter runs the twins of the inline primitives. The other two ways run the compiled code."""
+best_ways = every_way if THOROUGH or h100.missing_compiler() else pytest.mark.parametrize("way", _COMPILED)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

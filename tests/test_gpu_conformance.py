@@ -1,21 +1,16 @@
-"""The conformance kernels and the gallery: interpreted, and compiled for sm_90a and emulated or run.
-
-Set `GPU_FORMS="even ragged small"` to try more shapes than the ragged ones without a GPU.
-"""
-
-import os
+"""The conformance kernels and the gallery: interpreted, and compiled for sm_90a and emulated or run."""
 
 import numpy as np
 import pytest
 from five_failures import FAILURES
 from gallery_cases import GALLERY
-from gpu_support import emulate, every_way, needs_compiler, needs_gpu, run
+from gpu_support import THOROUGH, emulate, every_way, needs_compiler, needs_gpu, run
 from helpers import refused
 from kernels import CASES, FORMS
 
 import safepallas as sp
 
-_FORMS = os.environ.get("GPU_FORMS", "ragged").split()
+_FORMS = FORMS if THOROUGH else ["ragged"]
 
 
 class Trial:

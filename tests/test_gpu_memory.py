@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gpu_support import assert_same, emulate, every_way, integers, needs_compiler, normal, run
+from gpu_support import assert_same, best_ways, emulate, integers, needs_compiler, normal, run
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Float32, Int32, Shaped
@@ -15,7 +15,7 @@ from safepallas import GmemIn, GmemInOut, In, InOut, Out, Scratch, SmemIn
 BF16 = jnp.bfloat16
 
 
-@every_way
+@best_ways
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [((19, 136), "float32"), ((19, 134), "float32"), ((19, 144), "int8"), ((19, 133), "int8"), ((9, 136), BF16)],
@@ -29,7 +29,7 @@ def test_rows_of_any_pitch_are_copied(way, shape, dtype):
     np.testing.assert_array_equal(run(way, copy, x), x)
 
 
-@every_way
+@best_ways
 def test_a_value_keeps_what_its_buffer_held_when_it_was_loaded(way):
     def body(x, shifted, turned, total, scratch):
         scratch[...] = x[...]
@@ -51,7 +51,7 @@ def test_a_value_keeps_what_its_buffer_held_when_it_was_loaded(way):
     np.testing.assert_array_equal(got, [moved + x, x.T, 8 * moved + 7 * x])
 
 
-@every_way
+@best_ways
 def test_control_flow_carries_scalars_and_arrays(way):
     def body(x, out, count):
         halve = lambda state: (state[0] + 1, state[1] / 2)
@@ -65,7 +65,7 @@ def test_control_flow_carries_scalars_and_arrays(way):
     np.testing.assert_array_equal(out, x[::-1] / 32)
 
 
-@every_way
+@best_ways
 def test_strided_masked_and_gathered_accesses(way):
     @sp.safe_kernel(block={"M": 8})
     def mix(x: Float[In, "M 12"], order: Int32[In, "5"], y: Float[InOut, "M 12"]):
@@ -89,7 +89,7 @@ ATOMICS = {
 }
 
 
-@every_way
+@best_ways
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
@@ -116,7 +116,7 @@ def test_atomics_count_every_duplicate_and_skip_masked_and_absent_lanes(way, kin
     np.testing.assert_array_equal(run(way, scatter, rows, x, table), want)
 
 
-@every_way
+@best_ways
 def test_a_window_of_global_memory_may_start_anywhere_and_hang_over(way):
     @sp.safe_kernel(block={"B": None})
     def windows(starts: Int32[SmemIn, "B"], x: Float[GmemIn, "N"], y: Float[Out, "B 16"]):
@@ -139,7 +139,7 @@ def test_a_bad_index_is_reported_and_touches_nothing(way):
         run(way, lookup, rows, normal(5, 8))
 
 
-@every_way
+@best_ways
 def test_an_output_keeps_what_was_stored_in_its_overhang(way):
     def body(x, out):
         out[...] = jnp.arange(8.0) + x[0]
@@ -149,7 +149,7 @@ def test_an_output_keeps_what_was_stored_in_its_overhang(way):
     np.testing.assert_array_equal(run(way, call, np.ones(1, "f4")), np.tile(np.arange(8.0, 0, -1), 2)[:11])
 
 
-@every_way
+@best_ways
 def test_a_grid_size_may_be_traced(way):
     def body(x, out):
         out[...] = x[...] + sp.num_programs(1)
@@ -167,7 +167,7 @@ def test_a_grid_size_may_be_traced(way):
     np.testing.assert_array_equal(run(way, Kernel(), 3), x + 3 * (np.arange(16) < 12))
 
 
-@every_way
+@best_ways
 def test_tpu_copies_and_semaphores_run_as_plain_copies(way):
     def body(x, out, stage, semaphore):
         rows = sp.ds(sp.program_id(0) * 8, 8)
@@ -218,7 +218,7 @@ def operands(m, k, n, transposed="", dtype=BF16):
     )
 
 
-@every_way
+@best_ways
 @pytest.mark.parametrize(
     ("block", "shape", "transposed"),
     [
@@ -260,7 +260,7 @@ def summing_pages():
     return total_of, (pages, counts, pool), np.array([pool[row[:count]].sum(0) for row, count in zip(pages, counts)])
 
 
-@every_way
+@best_ways
 def test_blocks_that_a_table_places_are_prefetched(way):
     kernel, inputs, want = summing_pages()
     assert_same(run(way, kernel, *inputs), want)
@@ -279,7 +279,7 @@ def test_skipped_and_repeated_blocks_are_not_fetched(monkeypatch):
     )  # with no steps to run, it still fetches a first block
 
 
-@every_way
+@best_ways
 def test_scores_stay_in_registers_between_two_products(way):
     @sp.safe_kernel(block={"Q": 64, "S": 64}, init={"top": -np.inf, "total": 0, "mixed": 0})
     def attention(
@@ -308,7 +308,7 @@ def test_scores_stay_in_registers_between_two_products(way):
     assert_same(run(way, attention, q, k, v), weights / weights.sum(1, keepdims=True) @ v.astype("f4"), 5e-3)
 
 
-@every_way
+@best_ways
 def test_values_that_do_not_fit_on_chip_go_through_global_memory(way):
     @sp.safe_kernel(block={"B": None})
     def mirror(x: Float[In, "B M N"], y: Float[InOut, "B M N"]):

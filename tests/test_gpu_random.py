@@ -1,16 +1,15 @@
 """Random kernels, to find what placement, layouts and barriers get wrong in combinations that nobody thought of.
 
-Every value is a small integer, so all results are exact. Set `GPU_SEEDS` to try more.
+Every value is a small integer, so all results are exact.
 """
 
-import os
 import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gpu_support import every_way, integers, run
+from gpu_support import THOROUGH, best_ways, integers, run
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
@@ -76,8 +75,8 @@ def play(seed, x, y, out, scratch, number):
     out[...] = small(out[...] + fitted(block(values, 0)[-1], out.shape))
 
 
-@every_way
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("GPU_SEEDS", "0 3").split())))
+@best_ways
+@pytest.mark.parametrize("seed", range(200 if THOROUGH else 4))
 def test_a_random_kernel_agrees_with_jax(way, seed):
     rng = random.Random(-seed)
     (m, k), (_, n), spare = shapes = [(rng.choice(SIZES), rng.choice(SIZES)) for _ in range(3)]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gpu_support import check_functions, every_way, integers, normal
+from gpu_support import best_ways, check_functions, integers, normal
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
@@ -17,7 +17,7 @@ def of_first(name):
     return lambda x, y: getattr(lax, name)(x)
 
 
-@every_way
+@best_ways
 def test_moves(way):
     functions = {
         "transpose": lambda x, i: x.transpose(2, 0, 1),
@@ -43,7 +43,7 @@ def test_moves(way):
     check_functions(way, functions, normal(5, 6, 7), integers(0, 5, 9))
 
 
-@every_way
+@best_ways
 @pytest.mark.parametrize("shape", [(3, 5, 300), (150, 1, 2)])
 def test_reductions(way, shape):
     functions = {f"sum {axis}": partial(jnp.sum, axis=axis) for axis in (0, 1, 2, (0, 2), None)} | {
@@ -60,7 +60,7 @@ def test_reductions(way, shape):
     check_functions(way, functions, normal(*shape), tolerance=1e-4)
 
 
-@every_way
+@best_ways
 def test_running_reductions_and_sorts(way):
     functions = {
         "cumsum": lambda x: jnp.cumsum(x, 1),
@@ -74,7 +74,7 @@ def test_running_reductions_and_sorts(way):
     check_functions(way, functions, normal(5, 75), tolerance=1e-4)
 
 
-@every_way
+@best_ways
 def test_functions_of_floats(way):
     names = "exp exp2 log log1p expm1 sqrt rsqrt cbrt sin cos tan tanh sinh cosh asin acos atan asinh acosh atanh erf"
     names += " erfc erf_inv lgamma digamma logistic bessel_i0e bessel_i1e square reciprocal"
@@ -87,7 +87,7 @@ def test_functions_of_floats(way):
     check_functions(way, functions, normal(50), normal(50, seed=1), tolerance=1e-4)
 
 
-@every_way
+@best_ways
 def test_exact_ops_on_special_floats(way):
     x, y = (grid.reshape(-1) for grid in np.meshgrid(SPECIAL, SPECIAL))
     functions = {name: getattr(lax, name) for name in ("max", "min", "rem", "lt", "ge", "ne", "eq")}
@@ -103,7 +103,7 @@ def test_exact_ops_on_special_floats(way):
     check_functions(way, functions, x, y, tolerance=0)
 
 
-@every_way
+@best_ways
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int8", "uint16"])
 def test_integers_mean_what_they_do_in_xla(way, dtype):
     limits = np.iinfo(dtype)
@@ -117,7 +117,7 @@ def test_integers_mean_what_they_do_in_xla(way, dtype):
     check_functions(way, functions, x, y, tolerance=0)
 
 
-@every_way
+@best_ways
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
 def test_every_8_bit_float_converts_exactly(way, dtype):
     every = np.arange(256, dtype=np.uint8).view(dtype)
@@ -132,7 +132,7 @@ def test_every_8_bit_float_converts_exactly(way, dtype):
     check_functions(way, functions, every, between, tolerance=0)
 
 
-@every_way
+@best_ways
 def test_bits(way):
     functions = {
         "split": lambda x, flags: lax.bitcast_convert_type(x, np.uint8),
@@ -145,7 +145,7 @@ def test_bits(way):
     check_functions(way, functions, integers(-(2**31), 2**31, 5, 8), normal(5, 8) > 0)
 
 
-@every_way
+@best_ways
 def test_64_bit_types(way):
     functions = {
         "sum": lambda x, i: jnp.exp(x).sum(1),
@@ -161,7 +161,7 @@ def test_64_bit_types(way):
         jax.config.update("jax_enable_x64", False)
 
 
-@every_way
+@best_ways
 def test_contractions(way):
     half, byte = partial(jnp.asarray, dtype=jnp.bfloat16), lambda x: (x * 9).astype(np.int8)
     wide = partial(jnp.einsum, preferred_element_type=np.float32)
@@ -180,7 +180,7 @@ def test_contractions(way):
     check_functions(way, functions, normal(2, 21, 35), tolerance=1e-4)
 
 
-@every_way
+@best_ways
 def test_a_float32_product_keeps_its_infinities_and_exact_integers(way):
     x, y = integers(1, 9, 16, 24, dtype="f4"), integers(-9, 9, 24, 16, dtype="f4")
     x[0, 0], x[1, 1], x[2, 2] = np.inf, -np.inf, np.nan
