@@ -43,7 +43,7 @@ def sequential(program: Program) -> list[Axis]:
     return [axis for axis in program.axes if not axis.parallel]
 
 
-class _Replay(Rewriter):
+class Replay(Rewriter):
     """Copies ops under fresh variables, so that they can stand beside their originals."""
 
     def step(self, op: Op) -> None:
@@ -58,7 +58,7 @@ def at_visit_end(b: Builder, program: Program, operand: Operand, direction: int)
 
     `b` must already hold the ops that compute the block's indices.
     """
-    replay, axes = _Replay(program), [axis for axis in sequential(program) if axis.size != 1]
+    replay, axes = Replay(program), [axis for axis in sequential(program) if axis.size != 1]
     replay.b, source = b, b.source
     for number, axis in enumerate(axes):  # the ids of the neighbouring step, by carrying
         wrapped = b.select(

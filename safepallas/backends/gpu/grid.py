@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from safepallas.ir.blocks import _Replay, block_start, last_id
+from safepallas.ir.blocks import Replay, block_start, last_id
 from safepallas.ir.builder import Builder
 from safepallas.ir.program import (
     INT,
@@ -36,7 +36,7 @@ def _unravel(b: Builder, number: Atom, axes: Sequence[Axis], sizes: Sequence[Ato
     return ids
 
 
-class _Lookahead(_Replay):
+class _Lookahead(Replay):
     """Copies the ops behind block indices. The tables that they read are never written."""
 
     def __init__(self, grid: Grid) -> None:
