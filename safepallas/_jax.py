@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,9 +38,9 @@ def allow_in_control_flow(effect: type) -> None:
     _effects.remat_allowed_effects.add_type(effect)
 
 
-def tracing_grid(grid: tuple[int, ...]) -> contextlib.AbstractContextManager[Any]:
+def tracing_grid(grid: tuple[int | None, ...]) -> contextlib.AbstractContextManager[Any]:
     """Lets `pl.program_id` be traced outside a `pallas_call`."""
-    return _pallas_core.tracing_grid_env(grid, ())
+    return _pallas_core.tracing_grid_env(tuple(_pallas_core.dynamic_grid_dim if n is None else n for n in grid), ())
 
 
 @contextlib.contextmanager
@@ -164,6 +165,37 @@ def axes_in_lockstep(ctx: Any) -> tuple[Any, ...]:
     if owner.name != "sdy.manual_computation" or owner.parent.name != "func.func":
         return ()
     return tuple(context.mesh.axis_names) if context.manual_axes == set(context.mesh.axis_names) else ()
+
+
+def evaluate(primitive: Any, *arrays: Any, **params: Any) -> Any:
+    return _core.eval_trace.process_primitive(primitive, arrays, params)
+
+
+def intercepting(rule: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Sends each eager op to `rule(primitive, arrays, params)`, under which ops are ordinary again."""
+
+    class Intercepting(_core.EvalTrace):
+        def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+            with _core.set_current_trace(_core.eval_trace):
+                return rule(primitive, args, params)
+
+        def process_custom_jvp_call(self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **_: Any) -> Any:
+            with _core.set_current_trace(self):
+                return fun.call_wrapped(*args)
+
+    return _core.set_current_trace(Intercepting())
+
+
+def loop_carries() -> tuple[list[Any], list[Any]]:
+    """The carries of the innermost loop that `disable_jit` is running in Python, and those of all such loops."""
+    names = {"scan": "carry", "while_loop": "val"}
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename.endswith("loops.py"))
+    loops = [
+        jax.tree.leaves(frame.f_locals.get(names[frame.f_code.co_name]))
+        for frame in frames
+        if frame.f_code.co_name in names
+    ]
+    return loops[0] if loops else [], [x for loop in loops for x in loop]
 
 
 def unfiltered_tracebacks() -> contextlib.AbstractContextManager[Any]:

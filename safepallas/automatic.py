@@ -101,12 +101,10 @@ def _least_block(program: Program, thread: Thread, on_tpu: bool) -> int:
     """The smallest block that keeps registers and matrix units full. Every larger power of two is legal too."""
     least = 1
     for thing, dim in thread.dims.items():
-        if isinstance(thing, Var | Buffer):
+        if isinstance(thing, Buffer) and thing.space is Space.BLOCK:
             after = len(thing.shape) - 1 - dim
             rows = 8 * max(1, 4 // thing.dtype.itemsize)
-            least = max(
-                least, {0: 128, 1: rows}.get(after, 1) if on_tpu else int(isinstance(thing, Buffer) and after == 0) * 64
-            )
+            least = max(least, ({0: 128, 1: rows} if on_tpu else {0: 64}).get(after, 1))
     multiplied = any(op.name == "dot" and op.output in thread.dims for op in walk(program.body))
     return max(least, 64) if multiplied and not on_tpu else least
 

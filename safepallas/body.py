@@ -44,7 +44,7 @@ _TRACE_KEY = jax.make_user_context(None)
 def standing_in(standing: Standing) -> Iterator[None]:
     token = _STANDING.set(standing)
     try:
-        with _TRACE_KEY(object()):
+        with _TRACE_KEY(None if jax.config.jax_disable_jit else object()):  # an eager run traces nothing
             yield
     finally:
         _STANDING.reset(token)

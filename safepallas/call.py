@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,13 +16,17 @@ from jax.extend.core import Literal
 
 from safepallas import _jax, dispatch
 from safepallas.checks.faults import check_names
+from safepallas.eager.calls import require_values, run_raw
 from safepallas.errors import TargetError, user_facing
+from safepallas.ir.program import Program
 from safepallas.ir.source import Source, calling_line
 from safepallas.report import Report, explain
 from safepallas.targets import Target
 from safepallas.trace.failures import translated
 from safepallas.trace.memory import Unsupported
 from safepallas.trace.pallas import import_call
+
+_T = TypeVar("_T")
 
 
 def _ref_names(kernel: Callable[..., None], refs: Sequence[Any], named: Mapping[str, Any]) -> list[str]:
@@ -81,14 +85,16 @@ class PallasCall:
         )
         return pl.pallas_call(kernel, out_shape, interpret=interpret, **options)
 
-    def _prepare(self, tree: Any, types: tuple[tuple[Any, Any], ...], context: Any) -> dispatch.Launch | None:
-        """None if only JAX itself can run the kernel."""
+    def _import(
+        self, kernel: Callable[..., None], tree: Any, types: tuple[tuple[Any, Any], ...]
+    ) -> tuple[Program, Callable[..., Any]] | None:
+        """The program with this body, and what packs its outputs. None if only JAX itself can run it."""
         names: list[str] = []
 
         @functools.wraps(self.kernel)
         def body(*refs: Any, **named: Any) -> None:
             names[:] = _ref_names(self.kernel, refs, named)
-            return self.kernel(*refs, **named)
+            return kernel(*refs, **named)
 
         def call(*leaves: Any) -> Any:
             sizes, operands = jax.tree.unflatten(tree, leaves)
@@ -110,7 +116,11 @@ class PallasCall:
                 program = import_call(calls[0], names, self.source, self.unchecked)
         except Unsupported:
             return None
-        return dispatch.Launch(program, _key_words, functools.partial(jax.tree.unflatten, jax.tree.structure(result)))
+        return program, functools.partial(jax.tree.unflatten, jax.tree.structure(result))
+
+    def _prepare(self, tree: Any, types: tuple[tuple[Any, Any], ...], context: Any) -> dispatch.Launch | None:
+        imported = self._import(self.kernel, tree, types)
+        return dispatch.Launch(imported[0], _key_words, imported[1]) if imported else None
 
     def prepared(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dispatch.Launch | None, list[Any]]:
         """The checked launch for a call, and the call's arrays."""
@@ -149,18 +159,30 @@ class PallasCall:
         fixed.target = Target(target, chip)
         return fixed
 
-    def _checked(self, args: tuple[Any, ...]) -> tuple[dispatch.Launch, list[Any]]:
-        launch, arrays = self.prepared(args, {})
-        if launch is None:
+    def _understood(self, found: _T | None) -> _T:
+        if found is None:
             summary = f"`{self.__name__}` uses a feature that only JAX can run, so safepallas does not look inside it."
             raise TargetError(summary, self.source.line, "Call it as usual: it is handed to `pl.pallas_call`.")
-        return launch, arrays
+        return found
+
+    @user_facing
+    def eagerly(self, *args: Any) -> Any:
+        """The call, with the body run as Python for each program, for `print` and debuggers. It skips most checks."""
+        leaves, tree = jax.tree.flatten((self._traced_sizes, args))
+        require_values(self.__name__, leaves)
+        arrays, names = list(map(jax.numpy.asarray, leaves)), []
+
+        def no_body(*refs: Any, **named: Any) -> None:
+            names.extend(jax.tree.structure((refs, named)).unflatten(_ref_names(self.kernel, refs, named)))
+
+        empty, pack = self._understood(self._import(no_body, tree, tuple((x.shape, x.dtype) for x in arrays)))
+        return pack(run_raw(empty, self.kernel, names, _key_words(*arrays)))
 
     @user_facing
     def explain(self, *args: Any, target: str | None = None, chip: str | None = None) -> Report:
         """The grid, edges, derived masks, run-time checks and memory of a call. It takes what `lower` takes."""
         own = self._chosen_target() or Target.of(jax.default_backend())
-        return explain(self._checked(args)[0].program, Target(target or own.name, chip or own.chip))
+        return explain(self._understood(self.prepared(args, {})[0]).program, Target(target or own.name, chip or own.chip))
 
     @user_facing
     def lower(self, *args: Any, target: str | None = None, chip: str | None = None) -> jax.stages.Lowered:

@@ -155,7 +155,7 @@ def _lower(platform: str, ctx: Any, *values: Any, program: Program, target: Targ
         results = mlir.lower_fun(run)(inner := _jax.without_mesh(ctx), *values)
     if inner.tokens_out is not None:  # the TPU interpreter's callbacks are ordered
         ctx.set_tokens_out(inner.tokens_out)
-    return results
+    return list(results)
 
 
 # No lowering is cached: it depends on where the call stands, and on a TPU each callback needs a channel of its own.

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from safepallas import dispatch
+from safepallas.eager.calls import Deferred, require_values
 from safepallas.errors import RefTypeError, SafetyError, listing, user_facing
 from safepallas.ir.program import Program
 from safepallas.ir.source import calling_line
@@ -22,6 +23,9 @@ from safepallas.typed.building import Building
 from safepallas.typed.options import Options, read_options
 from safepallas.typed.signature import Parameter, Signature
 from safepallas.typed.widths import mark_widths
+
+_Types = tuple[tuple[str, Any, Any], ...]
+_Statics = tuple[tuple[str, type, Any], ...]
 
 
 class KernelOptions(TypedDict, total=False):
@@ -92,16 +96,15 @@ class Kernel:
 
         return building, mark_widths(program, retrace)
 
-    def _prepare(
-        self, types: tuple[tuple[str, Any, Any], ...], statics: tuple[tuple[str, type, Any], ...], x64: bool
-    ) -> dispatch.Launch:
+    def _bind(self, types: _Types, statics: _Statics) -> Binding:
         inputs = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in types}
-        binding = bind(self.signature, inputs, {name: value for name, _, value in statics}, self.options.dtype)
-        building, program = self._building(binding, self.options)
+        return bind(self.signature, inputs, {name: value for name, _, value in statics}, self.options.dtype)
+
+    def _prepare(self, types: _Types, statics: _Statics, x64: bool) -> dispatch.Launch:
+        building, program = self._building(self._bind(types, statics), self.options)
         return dispatch.Launch(replace(program, automatic=self.options.block is None), building.before, building.after)
 
-    def prepared(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dispatch.Launch, list[Any]]:
-        """The checked launch for a call, and the call's arrays."""
+    def _read_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[_Types, _Statics, list[Any]]:
         signature = self.signature
         try:
             call = signature.public.bind(*args, **kwargs)
@@ -128,8 +131,19 @@ class Kernel:
                     f"static parameter `{name}` is given a {type(value).__name__}.", calling_line(), remedy
                 )
         dispatch.require_static_shapes(signature.name, list(arrays.values()))
-        types = tuple((name, x.shape, x.dtype) for name, x in arrays.items())
-        return self._launch(types, statics, jax.config.jax_enable_x64), list(arrays.values())
+        return tuple((name, x.shape, x.dtype) for name, x in arrays.items()), statics, list(arrays.values())
+
+    def prepared(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dispatch.Launch, list[Any]]:
+        """The checked launch for a call, and the call's arrays."""
+        types, statics, arrays = self._read_call(args, kwargs)
+        return self._launch(types, statics, jax.config.jax_enable_x64), arrays
+
+    @user_facing
+    def eagerly(self, *args: Any, **kwargs: Any) -> Any:
+        """The call, with the body run as Python for each program, for `print` and debuggers. It skips most checks."""
+        types, statics, arrays = self._read_call(args, kwargs)
+        require_values(self.signature.name, arrays)
+        return Deferred(self.function, self.signature, self.options, self._bind(types, statics)).run(arrays)
 
     @user_facing
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

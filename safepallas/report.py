@@ -22,6 +22,13 @@ class Note(NamedTuple):
     reason: str
 
 
+class _Some(int):
+    """Stands for a number that only a run can give."""
+
+    def __format__(self, spec: str) -> str:
+        return "some"
+
+
 def _masks(traced: Program, checked: Program) -> Iterator[Note]:
     """Passes keep an op's `source`, which is how a checked op is matched with the one that the user wrote."""
 
@@ -151,7 +158,7 @@ _ORDERS = {True: "parallel", False: "sequential"}
 def explain(program: Program, target: Target) -> Report:
     traced, plan = target.tiled(program), target.plan(program)
     axes = plan.program.axes
-    errors = (fault.at(axes, [None] * len(axes), [None] * count) for fault, count, _ in plan.faults)
+    errors = (fault.at(axes, [None] * len(axes), [_Some(1)] * count) for fault, count, _ in plan.faults)
     checks = (Note(error.line, f"{type(error).__name__}: {error.summary}") for error in errors)
     # The CPU runtime has no budget, and whoever develops on it wants to know about the devices.
     devices = [Target("tpu", target.chip), Target("gpu")] if target.name == "cpu" else [target]

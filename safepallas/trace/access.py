@@ -57,7 +57,8 @@ def _one_index(name: str, index: Any, size: int) -> Any:
             calling_line(),
             "An index is an int, a slice, `sp.ds` or an int array. To choose lanes by a condition, pass mask=.",
         )
-    if isinstance(index, jax.core.Tracer):
+    # Only an eager run has `jit` disabled here. Its arrays stand for traced values.
+    if isinstance(index, jax.Array if jax.config.jax_disable_jit else jax.core.Tracer):
         return index
     index = np.asarray(index)
     if (abs(index.astype(float)) >= 2**31).any():

@@ -53,6 +53,12 @@ def _reshaped(b: Builder, operand: Operand, chip: Chip) -> Operand:
             return _with_unit(operand, 0)
         return _reshaped(b, _with_unit(operand, 1), chip) if size % ROWS == 0 or size in _FEW_ROWS else operand
     rows, columns = operand.block[-2:]
+    if operand.kept_dims == [rank - 1] and rank - 1 in illegal:  # a 1-D block, as `vmap` makes: stand it on end
+        return (
+            _reshaped(b, _with_unit(operand, rank), chip)
+            if columns.size % ROWS == 0 or columns.size in _FEW_ROWS
+            else operand
+        )
     if rank > 2 and rows.squeezed and columns.size % LANES == operand.shape[-1] % columns.size == 0:
         merged = _merged(b, operand)
         if merged.block[-2].size > 1 and not illegal_dims(merged, chip):

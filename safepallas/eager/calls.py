@@ -1,0 +1,55 @@
+"""Builds, for each way in, a Program that calls the body in Python rather than holding its trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from safepallas import _jax
+from safepallas.eager.stepper import Stepper
+from safepallas.errors import SafetyError
+from safepallas.ir.program import Op, Program
+from safepallas.ir.source import calling_line
+from safepallas.typed.building import Building
+
+
+def require_values(name: str, arrays: Sequence[Any]) -> None:
+    if not _jax.is_eager() or any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays):
+        raise SafetyError(
+            f"an eager run of `{name}` needs arrays with values, and no transformation around it.",
+            calling_line(),
+            "Call it outside `jit` and `vmap`, or under `jax.disable_jit()`.",
+        )
+
+
+class Deferred(Building):
+    """A typed kernel, whose steps, windows and `init` are traced as ever."""
+
+    def _traced(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        if function != self._call_body:
+            return super()._traced(function, *inputs)
+        leaves, tree = jax.tree.flatten(inputs)
+        self.b.effect("python", leaves, call=lambda _, *values: function(*jax.tree.unflatten(tree, values)))
+        return None
+
+    def run(self, arrays: Sequence[Any]) -> Any:
+        return self.after(Stepper(self.build()).launch(self.before(*arrays)))
+
+
+def run_raw(empty: Program, body: Callable[..., None], names: Any, arrays: Sequence[Any]) -> list[Any]:
+    """`empty` is a `pallas_call` with no body. `names` is the body's positional and keyword refs, each as its name."""
+    buffers = {buffer.name: buffer for buffer in (*(operand.buffer for operand in empty.operands), *empty.scratch)}
+    # An input in global memory that is aliased has no operand of its own: it shares the output's.
+    starts = {o.argument: o.buffer for o in empty.outputs}
+    first = sum(axis.size is None for axis in empty.axes)
+    shared = {name: starts.get(first + number) for number, name in enumerate(jax.tree.leaves(names))}
+
+    def call(stepper: Stepper) -> None:
+        refs, named = jax.tree.map(lambda name: stepper.handle((shared | buffers)[name]), names)  # type: ignore[arg-type]
+        with _jax.tracing_grid(tuple(axis.size for axis in empty.axes)):
+            body(*refs, **named)
+
+    return Stepper(replace(empty, body=(*empty.body, Op("python", params={"call": call})))).launch(arrays)
