@@ -162,7 +162,7 @@ def axes_in_lockstep(ctx: Any) -> tuple[Any, ...]:
     from jax._src.lib.mlir import ir
 
     owner, context = ir.InsertionPoint.current.block.owner.operation, ctx.module_context.axis_context
-    if owner.name != "sdy.manual_computation" or owner.parent.name != "func.func":
+    if owner.name != "sdy.manual_computation" or not owner.parent or owner.parent.name != "func.func":
         return ()
     return tuple(context.mesh.axis_names) if context.manual_axes == set(context.mesh.axis_names) else ()
 

@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from safepallas.analysis.resizing import Resize
 from safepallas.analysis.scalars import Scalars
 from safepallas.analysis.threads import Thread, spread
 from safepallas.errors import SafetyError
 from safepallas.ir.program import INT, Atom, Axis, Buffer, Op, Operand, Program, Space, Var, View, is_const, walk
 from safepallas.plan import plan
+from safepallas.resizing import Resize
 
 _TPU_GOAL, _GPU_GOAL = 8 * 2**20, 96 * 2**10
 """The bytes to aim for: half of the VMEM that needs no asking, and few enough for two programs to share an SM."""

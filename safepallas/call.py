@@ -173,7 +173,7 @@ class PallasCall:
         arrays, names = list(map(jax.numpy.asarray, leaves)), []
 
         def no_body(*refs: Any, **named: Any) -> None:
-            names.extend(jax.tree.structure((refs, named)).unflatten(_ref_names(self.kernel, refs, named)))
+            names.extend(jax.tree.unflatten(jax.tree.structure((refs, named)), _ref_names(self.kernel, refs, named)))
 
         empty, pack = self._understood(self._import(no_body, tree, tuple((x.shape, x.dtype) for x in arrays)))
         return pack(run_raw(empty, self.kernel, names, _key_words(*arrays)))

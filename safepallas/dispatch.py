@@ -32,7 +32,8 @@ def _require_platform(program: Program, target: Target, platform: str) -> None:
         raise TargetError(
             f"`{program.name}` is fixed to {target.name!r}, and this call is for {platform!r}.",
             program.source.line,
-            f'Without the device, use `.on("{target.name}-interpret")` to run it, or `.lower(..., target="{target.name}")`.',
+            f'Without the device, use `.on("{target.name}-interpret")` to run it, '
+            f'or `.lower(..., target="{target.name}")`.',
         )
 
 

@@ -42,7 +42,9 @@ class KernelOptions(TypedDict, total=False):
 
 def _as_array(ref: Parameter, x: Any) -> Any:
     if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
-        if isinstance(x, jax.core.Tracer) and x.aval.weak_type and not x.shape:  # a Python number that `jit` traced
+        if (
+            isinstance(x, jax.core.Tracer) and jax.typeof(x).weak_type and not x.shape
+        ):  # a Python number that `jit` traced
             return x.astype(number_dtype(ref, np.zeros((), x.dtype).item()))
         return x
     if isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSUMm":
@@ -152,7 +154,7 @@ class Kernel:
 
     @user_facing
     def on(self, target: str, *, chip: str | None = None) -> Kernel:
-        """The kernel fixed to "cpu", "tpu", "gpu", "tpu-interpret" or "gpu-interpret". `chip` is a TPU's device kind."""
+        """The kernel fixed to "cpu", "tpu", "gpu", "tpu-interpret" or "gpu-interpret". `chip` names a kind of TPU."""
         fixed = copy.copy(self)
         fixed.target = Target(target, chip)
         return fixed
@@ -193,5 +195,5 @@ def safe_kernel(function: Callable[..., None], /, **options: Unpack[KernelOption
 def safe_kernel(**options: Unpack[KernelOptions]) -> Callable[[Callable[..., None]], Kernel]: ...
 @user_facing
 def safe_kernel(function: Callable[..., None] | None = None, /, **options: Unpack[KernelOptions]) -> Any:
-    """Makes a kernel from a function whose parameters are annotated refs. Use it as a decorator, with or without options."""
+    """Makes a kernel from a function whose parameters are annotated refs. A decorator, with or without options."""
     return Kernel(function, options) if function else user_facing(functools.partial(Kernel, options=options))

@@ -54,7 +54,8 @@ def _side(block: BlockDim, size: int, longest: int) -> _Side:
     scale, step = whole / covered, block.size if block.aligned else block.unit
     real = size * scale if size >= covered else min(max(size * scale, min(size, _FINEST)), whole - _FINEST)
     cuts = [start * scale for start in range(step, covered, step)] if step * scale >= _FINEST else []
-    return _Side(whole, real, max(block.size * scale, 1), cuts, f"{block.axis} = {size}" if block.axis else str(size))
+    label = f"{block.axis} = {size}" if block.axis and not block.axis.isdigit() else str(size)
+    return _Side(whole, real, max(block.size * scale, 1), cuts, label)
 
 
 def _captions(operand: Operand) -> list[str]:
@@ -123,12 +124,12 @@ def draw(program: Program, title: str, lines: Sequence[str]) -> str:
     for number, line in enumerate(lines):
         parts.append(_text(_MARGIN, y + _LINE * number, line, 'font-weight="bold"' * (not line.startswith(" "))))
     width, height = math.ceil(right + _MARGIN), math.ceil(y + _LINE * len(lines))
-    hatch = f'<pattern id="absent" width="6" height="6" patternUnits="userSpaceOnUse"><path d="M0 6L6 0" stroke="{_PADDING}"/>'
+    hatch = f'<path d="M0 6L6 0" stroke="{_PADDING}"/>'
     return "\n".join(
         (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"',
             ' font-family="DejaVu Sans Mono, Menlo, Consolas, monospace" font-size="12" fill="#222">',
-            f"<defs>{hatch}</pattern></defs>",
+            f'<pattern id="absent" width="6" height="6" patternUnits="userSpaceOnUse">{hatch}</pattern>',
             _box(0, 0, width, height, 'fill="white"'),
             *parts,
             "</svg>\n",

@@ -41,7 +41,7 @@ class Target:
 
     @staticmethod
     def of(platform: str) -> Target:
-        """The target for one of JAX's platforms. Any that Mosaic does not serve gets the CPU runtime, which is plain XLA."""
+        """The target for one of JAX's platforms. One that Mosaic does not serve gets the CPU runtime: plain XLA."""
         return Target({"tpu": "tpu", "cuda": "gpu", "gpu": "gpu"}.get(platform, "cpu"))
 
     @property

@@ -63,6 +63,15 @@ def test_it_lists_run_time_checks_and_masked_accesses(target):
     assert any("this atomic skips" in mask.reason for mask in report.masks)
 
 
+def test_it_lists_the_mask_behind_a_fill():
+    @sp.safe_kernel(block={"N": 8}, init={"o": 1})
+    def product(x: Float[In, "N"], o: Float[Out, ""]):
+        o[...] *= x.load(other=1).prod()
+
+    [mask] = product.explain(shaped(9)).masks
+    assert mask.reason == "`other` fills absent lanes, in float32[8]"
+
+
 def test_it_explains_a_pallas_call_with_a_traced_grid():
     def body(x, o):
         o[...] = jnp.mean(x[...], 0, keepdims=True)

@@ -140,7 +140,10 @@ class Lanewise(Accesses):
         facts, filler = map(self.of, op.inputs)
         filled = facts.filled | union(facts.extents)
         self.facts[op.output] = replace(facts, extents=filler.extents, filled=filled, scanned=NO_DIMS, updates={})
-        return x if not facts.extents else self.b.select(self.lanes.mask(real(facts.extents), x.shape), x, other)
+        if not facts.extents:
+            return x
+        mask = self.lanes.mask(real(facts.extents), x.shape)
+        return self.b.select(mask, x, other, reason="`other` fills absent lanes")
 
     def _fills(self, op: Op, condition: Facts, along: Dims, part: Predicate, picked: Predicate) -> Predicate:
         """Whether a `where` replaces every lane that fails `part`: always, never, or as a scalar says."""

@@ -10,21 +10,28 @@ import math
 from dataclasses import replace
 
 from safepallas.analysis.lanes import Lanes
-from safepallas.analysis.resizing import Resize
 from safepallas.analysis.threads import Thread, follow
+from safepallas.analysis.unsharing import unshare
 from safepallas.backends.cpu.merging import only_accumulates
 from safepallas.ir.numerics import COMPARISONS
 from safepallas.ir.program import (
     BOOL,
+    INT,
     TRUE,
     ZERO,
     Atom,
     Axis,
+    BlockDim,
     Op,
     Program,
+    Var,
     const,
     walk,
 )
+from safepallas.resizing import Resize
+
+IN_CACHE = 2**17
+"""The lanes of a value that stays in a core's cache, with a few more like it, from one step of a loop to the next."""
 
 
 def largest_value(program: Program) -> int:
@@ -38,23 +45,37 @@ def memory_budget(program: Program) -> int:
 
 
 class _Widen(Resize):
-    def __init__(self, program: Program, thread: Thread, phases: set[Op]) -> None:
-        axes = [replace(axis, size=1) if axis is thread.axis else axis for axis in program.axes]
-        super().__init__(program, thread, thread.size, ZERO, axes)
-        self.phases = phases
+    """Covers the axis with `count` equal chunks. The last overlaps the one before, so that none has an edge."""
+
+    def __init__(self, program: Program, thread: Thread, count: int) -> None:
+        self.axis = replace(thread.axis, size=count, id=Var((), INT))
+        axes = [self.axis if axis is thread.axis else axis for axis in program.axes]
+        super().__init__(program, thread, -(-thread.size // count), ZERO, axes)
         self.lanes = Lanes(self.b, self.axes)
         self.env[thread.axis.id] = ZERO
+        if count > 1:
+            self.index = self.b.apply("min", self.b.mul(self.axis.id, self.block), thread.size - self.block)
 
     def default(self, op: Op, *inputs: Atom) -> Atom | list[Atom]:
-        if op in self.phases:
+        if op in self.thread.phases:
             return TRUE
         results = self.resized(op, inputs)
+        if op.name == "iota" and self.thread.dims.get(op.output) == op.params["axis"]:
+            return self.b.add(results[0], self.index)
         if op.name in COMPARISONS and isinstance(always := self.lanes.truth(results[0]), bool):
             return const(always, BOOL, results[0].shape)
         return results
 
+    def rewrite(self) -> Program:
+        program = super().rewrite()
 
-def _widened(program: Program, axis: Axis) -> Program | None:
+        def by_element(block: BlockDim) -> BlockDim:
+            return replace(block, unit=1) if block.index is self.index and self.axis.size != 1 else block
+
+        return replace(program, operands=tuple(replace(o, block=tuple(map(by_element, o.block))) for o in program.operands))
+
+
+def _widened(program: Program, axis: Axis, most_lanes: float) -> Program | None:
     if axis.size is None or program.ledgers or (thread := follow(program, axis)) is None:
         return None
     if axis.parallel:
@@ -63,14 +84,24 @@ def _widened(program: Program, axis: Axis) -> Program | None:
         sound = only_accumulates(program, thread)
     if not sound:
         return None
-    wide = _Widen(program, thread, thread.phases).rewrite()
+    wide = _Widen(program, thread, 1).rewrite()
+    count = min(math.ceil(largest_value(wide) / most_lanes), axis.size or 1)
+    # Chunks overlap, which an update in place would apply twice.
+    if count > 1 and axis.parallel and all(operand.argument is None for operand in program.outputs):
+        return _Widen(program, thread, count).rewrite()
     return wide if largest_value(wide) <= max(memory_budget(program), largest_value(program)) else None
 
 
-def widen(program: Program) -> Program:
-    """Widens every axis that can be, innermost first."""
+def _widen_all(program: Program, most_lanes: float) -> Program:
     for level in reversed(range(len(program.axes))):
-        axis, inner = program.axes[level], program.axes[level + 1 :]
-        if axis.parallel or all(other.size == 1 for other in inner):
-            program = _widened(program, axis) or program
+        if program.axes[level].parallel or all(inner.size == 1 for inner in program.axes[level + 1 :]):
+            apart = unshare(program)
+            program = _widened(apart, apart.axes[level], most_lanes) or program
     return program
+
+
+def widen(program: Program) -> Program:
+    """Widens every axis that can be, innermost first: to the whole array if no loop is then left, else to fit the cache."""
+    whole = _widen_all(program, math.inf)
+    looping = any(axis.size != 1 for axis in whole.axes) or any(op.name in ("loop", "while") for op in walk(whole.body))
+    return _widen_all(program, IN_CACHE) if looping else whole
