@@ -1,6 +1,7 @@
 """`sp.gpu`: copies for kernels that are written by hand."""
 
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -139,3 +140,12 @@ def test_tma_is_used_where_the_pitch_allows(columns, uses_tma):
     x, scratch = jax.ShapeDtypeStruct((37, columns), np.float32), [plgpu.SMEM((16, 32), np.float32), plgpu.Barrier()]
     kernel = plgpu.kernel(body, out_type=x, scratch_types=scratch, grid=(3, 2), grid_names=("i", "j"))
     assert ("cp.async.bulk.tensor" in gpu.compile_for_h100(kernel, x).ptx) == uses_tma
+
+
+@needs_compiler
+def test_the_example_in_the_docs_doubles_a_ragged_array():
+    page, names = (Path(__file__).parents[1] / "docs" / "gpu.md").read_text(), {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    x, scratch = normal(37, 53), [plgpu.SMEM((16, 32), np.float32), plgpu.Barrier()]
+    got = by_hand("emulator", lambda _, *refs: names["body"](*refs), np.zeros_like(x), scratch, x, grid=(3, 2))
+    np.testing.assert_array_equal(got, 2 * x)

@@ -316,3 +316,14 @@ def test_values_that_do_not_fit_on_chip_go_through_global_memory(way):
 
     x, y = normal(2, 250, 240), normal(2, 250, 240, seed=1)
     np.testing.assert_array_equal(run(way, mirror, x, y), y[:, ::-1] + x)
+
+
+@best_ways
+@pytest.mark.parametrize(("precision", "least", "most"), [(None, 0, 2e-6), ("tensorfloat32", 1e-5, 1e-3)])
+def test_a_float32_product_is_rounded_to_tf32_only_on_request(way, precision, least, most):
+    def body(a, b, c):
+        c[...] = jnp.dot(a[...], b[...], precision=precision)
+
+    a, b = normal(64, 64), normal(64, 64, seed=1)
+    exact = a.astype("f8") @ b
+    assert least <= np.linalg.norm(run(way, sp.pallas_call(body, a), a, b) - exact) / np.linalg.norm(exact) < most
