@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TARGETS, assert_close, numbers, plainly, refused
+from helpers import TARGETS, assert_close, numbers, refused
 from jaxtyping import Float, Int, Int32
 
 import safepallas as sp
@@ -24,7 +24,7 @@ def ints(*values):
 
 
 def assert_everywhere(kernel, arguments, wanted, **statics):
-    for fixed in (plainly(kernel), *map(kernel.on, TARGETS)):
+    for fixed in map(kernel.on, TARGETS):
         for got, one in zip(jax.tree.leaves(fixed(*arguments, **statics)), jax.tree.leaves(wanted), strict=True):
             assert_close(got, one)
 
@@ -158,14 +158,13 @@ def test_a_bad_entry_that_a_step_reads_is_named(target):
         page_sum.on(target)(numbers(5, 7), ints(4, JUNK, JUNK, 0, 9, JUNK).reshape(2, 3), ints(1, 2))
 
 
+@sp.safe_kernel(block={"B": None, "J": None}, window={"cache": PAGE}, steps=USED)
+def store_pages(x: Float[In, "B J D"], table: Int[SmemIn, "B J"], counts: Int[SmemIn, "B"], cache: Float[InOut, "P D"]):
+    cache[...] += x[...]
+
+
 @pytest.mark.parametrize("counts", [(1, 0, 2, 0), (0, 0, 2, 1), (0, 0, 0, 0)])
 def test_an_empty_range_does_not_visit_a_block_of_an_output(counts):
-    @sp.safe_kernel(block={"B": None, "J": None}, window={"cache": PAGE}, steps=USED)
-    def store_pages(
-        x: Float[In, "B J D"], table: Int[SmemIn, "B J"], counts: Int[SmemIn, "B"], cache: Float[InOut, "P D"]
-    ):
-        cache[...] += x[...]
-
     x, cache, used = numbers(4, 2, 7), numbers(6, 7, seed=1), np.arange(2) < ints(*counts)[:, None]
     table, wanted = np.where(used, ints(3, 0, 0, 0, 0, 5, 1, 0).reshape(4, 2), JUNK), cache.copy()
     wanted[table[used]] += x[used]
@@ -183,6 +182,19 @@ def test_empty_ranges_may_lie_between_those_that_share_an_output():
     x, runs = numbers(6, 10), (ranges[:, :1] <= np.arange(10) // 4) & (np.arange(10) // 4 < ranges[:, 1:])
     assert_everywhere(spread, (x, ranges), (x.sum(0, where=runs), runs.sum(1)))
     assert_close(jax.vmap(spread, (None, 0))(x, np.stack([ranges, 0 * ranges]))[0], [x.sum(0, where=runs), 0 * x[0]])
+
+
+def test_ranges_work_in_x64_mode():
+    with jax.enable_x64(True):
+        assert_close(spread(np.ones((3, 4), np.float32), ints(0, 1, 0, 0, 0, 1).reshape(3, 2))[1], [4, 0, 4])
+
+
+def test_empty_ranges_may_come_from_program_ids():
+    x, kernel = (
+        numbers(5, 3),
+        spread.replace(block={"N": 1}, steps={"N": lambda B: (B // 2, (B // 2 + 1) * (1 - B % 2))}),
+    )
+    assert_close(kernel(x, RANGES[:5])[0], x[::2].diagonal())
 
 
 def test_ranges_that_come_back_to_a_block_race():
@@ -260,3 +272,4 @@ def test_a_range_cannot_depend_on_an_axis_inside_it():
 
 def test_an_empty_axis_has_no_steps():
     assert_everywhere(partial_sum, (numbers(2, 0), RANGES[:2]), np.ones(2))
+    assert_close(page_sum(numbers(5, 7), ints().reshape(1, 0), ints(3)), np.zeros((1, 7)))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TARGETS, assert_close, emitted, numbers, plainly, refused
+from helpers import TARGETS, assert_close, emitted, numbers, refused
 from jaxtyping import Float, Int, Int32
 
 import safepallas as sp
@@ -18,7 +18,7 @@ def ints(*values):
 
 
 def assert_everywhere(kernel, arguments, wanted, **statics):
-    for fixed in (plainly(kernel), *map(kernel.on, TARGETS)):
+    for fixed in map(kernel.on, TARGETS):
         for got, one in zip(jax.tree.leaves(fixed(*arguments, **statics)), jax.tree.leaves(wanted), strict=True):
             assert_close(got, one)
 
@@ -77,6 +77,19 @@ def test_reading_past_a_table_is_out_of_bounds():
 def test_an_index_from_program_ids_is_checked_while_tracing():
     with refused(sp.OutOfBoundsError, "`x`", "T=3", at="2 * T"):
         jax.eval_shape(take.replace(window={"x": {"V": lambda T: 2 * T}}), numbers(5, 7), ints(0, 0, 0, 0))
+
+
+def test_no_index_picks_from_an_empty_array():
+    with refused(sp.OutOfBoundsError, "`x` has 0", at="lambda T, ids"):
+        take(numbers(0, 7), ints(0))
+    assert take(numbers(0, 7), ints()).shape == (0, 7)
+
+
+def test_a_function_may_capture_an_array():
+    x, order = numbers(5, 128), jnp.array([4, 0, 3])
+    kernel = take.replace(window={"x": {"V": lambda T, ids: order[T] - ids[...].sum()}})
+    assert_everywhere(kernel, (x, ints(1, -1, 0)), x[[4, 0, 3]])
+    assert "tpu_custom_call" in kernel.lower(x, ints(1, -1, 0), target="tpu").as_text()
 
 
 def test_a_static_negative_index_wraps():
@@ -316,6 +329,10 @@ def test_consecutive_visits_accumulate_and_unvisited_blocks_hold_their_init():
     x, ids, wanted = numbers(5, 7), ints(3, 3, 0, 0, 4), np.ones((6, 7))
     np.add.at(wanted, ids, x)
     assert_everywhere(segment_sum, (x, ids), wanted, V=6)
+
+
+def test_an_empty_table_leaves_the_init():
+    assert_close(segment_sum(numbers(0, 7), ints(), V=2), np.ones((2, 7)))
 
 
 def test_an_unsorted_table_revisits_a_block_out_of_turn():

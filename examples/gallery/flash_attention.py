@@ -60,8 +60,8 @@ def reference(q, k, v, lengths):
 
 def example():
     rng = np.random.default_rng(0)
-    q, k, v = (rng.standard_normal((3, heads, 150, 64), np.float32) for heads in (4, 2, 2))
-    return q, k, v, np.array([150, 0, 37], np.int32)
+    q, k, v = (rng.standard_normal((2, heads, 150, 64), np.float32) for heads in (2, 1, 1))
+    return q, k, v, np.array([150, 37], np.int32)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def reference(q, k, v, table, lengths):
 
 def example():
     rng = np.random.default_rng(0)
-    q, k, v = (rng.standard_normal(shape, np.float32) for shape in [(3, 2, 3, 64), (2, 19, 16, 64), (2, 19, 16, 64)])
+    q, k, v = (rng.standard_normal(shape, np.float32) for shape in [(3, 1, 3, 64), (1, 19, 16, 64), (1, 19, 16, 64)])
     lengths, table = np.array([91, 0, 21], np.int32), rng.permutation(18).reshape(3, 6).astype(np.int32)
     table[16 * np.arange(6) >= lengths[:, None]] = -1
     return q, k, v, table, lengths

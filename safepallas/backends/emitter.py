@@ -135,6 +135,7 @@ class Emitter(Interpreter[Array]):
         """Calls `run(index)` in a loop that carries `buffers`."""
 
         def body(index: Array, values: list[Array]) -> list[Array]:
+            index = lax.convert_element_type(index, np.int32)  # in x64 mode static bounds give an int64
             return self.threaded(buffers, lambda: run(index), values)
 
         bounds = np.int32(0), np.int32(count) if isinstance(count, int) else count

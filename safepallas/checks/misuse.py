@@ -39,7 +39,8 @@ def _carries_state(program: Program, store: Op, skeleton: Skeleton) -> bool:
     local = {op.view.buffer for op in walk(program.body) if op.name == "alloc"}
     for buffer in {op.view.buffer for op in feeding if op.name == "load"} & program.mutable - local:
         first = next(op for op in walk(program.body) if op.views and op.view.buffer is buffer)
-        if not (first.name == "store" and first.view.is_whole and (skeleton.paths[first] == YES).all()):
+        resets = first.name == "store" and first.view.is_whole and is_const(first.inputs[0], True)
+        if not (resets and (skeleton.paths[first] == YES).all()):
             return True
     return False
 

@@ -24,8 +24,10 @@ class Importer:
         self.b = Builder(source)
         self.b.keeps_arrays = True
         self.axes = list(axes)
-        self.constants: dict[int, tuple[Buffer, np.ndarray, Any]] = {}
+        self.constants: dict[tuple[int, Space], tuple[Buffer, np.ndarray, Any]] = {}
         """The arrays that the body captured, by the id of the object, which each entry keeps alive."""
+        self.captures_to = Space.BLOCK
+        """Where captured arrays live: scalar memory, for those that place blocks."""
         self.equations: Sequence[Any] = ()
         """Those of the jaxpr being imported."""
         self._used: set[int] = set()
@@ -50,8 +52,8 @@ class Importer:
         array = np.asarray(value).astype(aval.dtype)
         if array.size <= 1 or array.tobytes() == array.flat[0].tobytes() * array.size:
             return const(array.flat[0] if array.size else 0, aval.dtype, array.shape)
-        buffer = Buffer("a captured array", array.shape, array.dtype, Space.BLOCK, self.b.source)
-        return self.b.load(View.of(self.constants.setdefault(id(value), (buffer, array, value))[0]))
+        buffer = Buffer("a captured array", array.shape, array.dtype, self.captures_to, self.b.source)
+        return self.b.load(View.of(self.constants.setdefault((id(value), buffer.space), (buffer, array, value))[0]))
 
     def index(self, x: Atom | int) -> Atom:
         return memory.as_index(self.b, x)
@@ -89,7 +91,10 @@ class Importer:
     def finish(self, program: Program, arguments: int) -> Program:
         """The program with the body imported so far, and the captured arrays after its `arguments`."""
         buffers, arrays, _ = zip(*self.constants.values()) if self.constants else ((), (), ())
-        captured = (Operand.whole(buffer, arguments + number, constant=True) for number, buffer in enumerate(buffers))
+        captured = (
+            Operand.whole(buffer, arguments + number, constant=True, table=buffer.space is Space.SCALAR)
+            for number, buffer in enumerate(buffers)
+        )
         return replace(program, body=tuple(self.b.ops), operands=(*program.operands, *captured), constants=arrays)
 
     def _rule(self, eqn: Any) -> values.Rule:

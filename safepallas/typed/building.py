@@ -13,57 +13,24 @@ import jax
 import jax.numpy as jnp
 
 from safepallas import _jax
-from safepallas.analysis.lanes import Lanes
-from safepallas.analysis.linear import Linear
-from safepallas.analysis.skeleton import MOST_PROGRAMS, Skeleton
 from safepallas.body import Standing, standing_in
-from safepallas.checks.faults import Fault
-from safepallas.checks.misuse import overwrites
-from safepallas.errors import RaceError, RefTypeError, SafetyError, TargetError
+from safepallas.errors import RefTypeError, SafetyError, TargetError
 from safepallas.ir.blocks import at_end, at_visit_end, sequential
-from safepallas.ir.program import (
-    FALSE,
-    INT,
-    WRITES,
-    Atom,
-    Axis,
-    BlockDim,
-    Buffer,
-    Const,
-    Op,
-    Operand,
-    Program,
-    Space,
-    Var,
-    View,
-    walk,
-)
+from safepallas.ir.program import FALSE, INT, Axis, Buffer, Operand, Program, Space, Var, View
 from safepallas.ir.prune import keep, needed
 from safepallas.ir.source import Source, defining_line
-from safepallas.refs import Edge, Scratch, SmemIn
+from safepallas.refs import Scratch, SmemIn
 from safepallas.trace.access import storable
 from safepallas.trace.failures import translated
 from safepallas.trace.importer import Importer
 from safepallas.trace.memory import Unsupported
 from safepallas.typed.binding import Binding
+from safepallas.typed.blocks import block_at, edge_of, gather, settle
+from safepallas.typed.guards import guard_empty, guard_overwrites, refuse_stores
 from safepallas.typed.options import Options
-from safepallas.typed.placement import Placer, Position, Step, is_blocked, make_grid, whole_shape
+from safepallas.typed.placement import Placer, Position, is_blocked, make_grid, whole_shape
 from safepallas.typed.resting import Resting
 from safepallas.typed.signature import Parameter, Signature
-
-
-def _edge(position: Position) -> Edge:
-    if position.kind == "window":
-        return -position.starts[0], position.length - position.starts[0]
-    if position.kind == "list":
-        return position.starts
-    if position.length == position.size or (position.length and position.length % position.size == 0):
-        return None
-    return 0, position.length - (position.starts[0] * position.size if position.length > position.size else 0)
-
-
-def _second_step(summary: str, remedy: str, where: str) -> Sequence[str]:
-    return summary, f"{where} a second step stores to the same block.", remedy
 
 
 class Building:
@@ -81,7 +48,8 @@ class Building:
         tables = (ref for ref in self.refs if ref.kind is SmemIn)
         self.buffers = {ref.name: self._buffer(ref, whole_shape(ref, binding, self.grid)) for ref in tables}
         self.placer = partial(Placer, signature, options, binding, self.grid, dict(self.buffers))
-        self.resting = Resting.of(signature, options, self.grid)
+        with translated(signature.line):
+            self.resting = Resting.of(signature, options, self.grid, self.placer().has_steps_at)
         self.b.constant_buffers = {*self.buffers.values(), *([self.resting.buffer] if self.resting else [])}
         self.prefilled = [
             ref for ref in self.refs if ref.kind.returned and ref.name in options.init and self._is_sparse(ref)
@@ -114,41 +82,6 @@ class Building:
 
     # Operands
 
-    def _unwrapped(self, x: Atom) -> Linear:
-        """A linear form that does not wrap round, so that a huge table entry times a block's size stays outside."""
-        if isinstance(x, Const):
-            return Linear.of(int(x.value))
-        if (op := self.b.definitions.get(x)) and op.name in ("add", "sub", "mul"):
-            one, other = map(self._unwrapped, op.inputs)
-            if op.name != "mul":
-                return one + other if op.name == "add" else one - other
-            if not (one.terms and other.terms):
-                return one * other.constant if one.terms else other * one.constant
-        return Linear.of(x)
-
-    def _confined(self, position: Position, start: Atom) -> BlockDim:
-        """The block. With no steps to run, any that exists will do."""
-        block = self._block(position, start)
-        first = -((block.offset + block.size - 1) // block.unit)
-        last = max(first, (position.length - 1 - block.offset) // block.unit)
-        least, most = Lanes(self.b, self.axes).scalars.range(block.index)
-        if position.live is None or first <= least <= most <= last:
-            return block
-        return replace(block, index=self.b.select(position.live, block.index, self.b.clamp(block.index, first, last)))
-
-    def _block(self, position: Position, start: Atom) -> BlockDim:
-        if position.kind != "window":
-            size = position.size if position.kind == "block" else 1
-            return BlockDim(size, start, size or 1, squeezed=position.kind == "element", axis=position.axis)
-        lanes, size = Lanes(self.b, self.axes), position.size
-        form = self._unwrapped(start)
-        if lanes.scalars.divisor(start) % size == 0 and any(factor % size for factor in form.terms.values()):
-            return BlockDim(size, self.b.apply("div", start, size), size, axis=position.axis)
-        unit, offset = math.gcd(*form.terms.values()) or size, form.constant
-        unit, offset = (size, 0) if unit % size == 0 and offset % size == 0 else (unit, offset)
-        index = Linear({term: factor // unit for term, factor in form.terms.items()}, (form.constant - offset) // unit)
-        return BlockDim(size, lanes.integer(index), unit, offset, axis=position.axis)
-
     def _operands(self, ref: Parameter, positions: list[Position]) -> list[Operand]:
         """One operand, or for a ref gathered by lists one for each combination of their entries."""
         kept = [position for position in positions if position.kind != "element"]
@@ -169,30 +102,10 @@ class Building:
             replace(
                 whole,
                 buffer=replace(whole.buffer) if whole.buffer is not buffer else buffer,
-                block=tuple(map(self._confined, positions, starts)),
+                block=tuple(map(partial(block_at, self.b, self.axes), positions, starts)),
             )
             for starts in product(*(position.starts for position in positions))
         ]
-
-    def _settle(self, position: Position) -> list[Atom]:
-        """Returns whether each entry of a list is real, as the table entries behind it are. Moves the others to 0."""
-        flags = []
-        for start in position.starts:
-            behind = {var for op in needed(self.b.ops, lambda op: False, [start]) for var in op.outputs}
-            flags.append(self.b.all_of(*(real for entry, real in position.reads if entry in behind)))
-        position.starts = [self.b.select(flag, start, 0) for flag, start in zip(flags, position.starts)]
-        return flags
-
-    def _gather(self, buffer: Buffer, positions: list[Position], parts: list[Operand]) -> None:
-        kept = [position for position in positions if position.kind != "element"]
-        flags = product(*(position.starts for position in kept if position.kind == "list"))
-        values = [self.b.load(View.of(part.buffer), self.b.all_of(*present)) for part, present in zip(parts, flags)]
-        for dim, position in reversed(list(enumerate(kept))):
-            if position.kind == "list":
-                values = [
-                    self.b.concatenate(values[i : i + position.size], dim) for i in range(0, len(values), position.size)
-                ]
-        self.b.store(self.b.alloc(buffer), *values)
 
     # The body
 
@@ -203,7 +116,7 @@ class Building:
         self.b.store(View.of(buffer), value)
 
     def _call_body(self, steps: dict[str, Any], positions: dict[str, list[Position]]) -> None:
-        edges = {name: [_edge(p) for p in own if p.kind != "element"] for name, own in positions.items()}
+        edges = {name: [edge_of(p) for p in own if p.kind != "element"] for name, own in positions.items()}
         refs = [
             ref.kind(self.buffers[name], edges[name]) if name in edges else None
             for name, ref in self.signature.refs.items()
@@ -216,27 +129,15 @@ class Building:
                     "Store it to an `Out` ref instead.",
                 )
 
-    def _refuse_stores(self, ops: Sequence[Op], gathered: list[Buffer]) -> None:
-        """A gathered block is a local copy, which the check for stores to inputs does not see."""
-        for op in walk(ops):
-            if op.name in WRITES and op.view.buffer in gathered:
-                summary = f"this stores to `{op.view.buffer.name}`, which is an input."
-                raise RefTypeError(summary, op.source.line, "Copy it to a `Scratch`.")
-
-    def _guard_overwrites(self, unskipped: Program, steps: dict[str, Step]) -> None:
-        """Under a range of steps, a store in every step loses data only if a second step runs."""
-        if "races" not in self.options.unchecked and unskipped.size <= MOST_PROGRAMS:
-            for axis, store, (summary, _, remedy) in overwrites(unskipped, Skeleton(self.axes, unskipped.body)):
-                fault = Fault(RaceError, store.source, partial(_second_step, summary, remedy))
-                self.b.effect("guard", [self.b.negate(steps[axis.name].first)], fault=fault)
-
     def _build(self) -> Program:
         place = partial(self.placer().place, self.resting)
+        self.im.captures_to = Space.SCALAR
         steps, running, positions = self._traced(place, [axis.id for axis in self.axes])
+        self.im.captures_to = Space.BLOCK
         used = needed(self.b.ops, lambda op: False, jax.tree.leaves((steps, running, positions)))
         self.b.restart(keep(self.b.ops, used))
         lists = {name: own for name, own in positions.items() if any(position.kind == "list" for position in own)}
-        real = [(p, self._settle(p)) for own in lists.values() for p in own if p.kind == "list"]
+        real = [(p, settle(self.b, p)) for own in lists.values() for p in own if p.kind == "list"]
         parts = {ref.name: self._operands(ref, positions[ref.name]) for ref in self.refs}
         scratch = tuple(self.buffers[ref.name] for ref in self.refs if ref.kind is Scratch)
         operands = tuple(operand for own in parts.values() for operand in own)
@@ -249,7 +150,7 @@ class Building:
         for ref in self.refs:
             if ref.name in self.options.init and ref not in self.prefilled:
                 first = (
-                    at_visit_end(self.b, program, *parts[ref.name], -1)
+                    at_visit_end(self.b, program, parts[ref.name][0], -1)
                     if parts[ref.name]
                     else at_end(self.b, sequential(program), -1)
                 )
@@ -257,14 +158,18 @@ class Building:
         for position, flags in real:  # the body needs to know only which entries are real
             position.starts, position.reads = flags, ()
 
+        outer = tuple(self.b.ops)
+
         def run() -> None:
             for name, own in lists.items():
-                self._gather(self.buffers[name], own, parts[name])
+                gather(self.b, self.buffers[name], own, parts[name])
+            for ref in self.refs:
+                guard_empty(self.b, self.options, ref, positions[ref.name])
             done = len(self.b.ops)
             self._traced(self._call_body, steps, positions)
-            self._refuse_stores(self.b.ops[done:], [self.buffers[name] for name in lists])
+            refuse_stores(self.b.ops[done:], [self.buffers[name] for name in lists])
             if isinstance(running, Var):
-                self._guard_overwrites(replace(program, body=(*program.body, *self.b.ops)), steps)
+                guard_overwrites(self.b, self.options, replace(program, body=(*outer, *self.b.ops)), steps)
 
         empty = [axis for axis in self.grid.sequential if not self.grid.sizes[axis]]
         all_set = all(ref.kind.passed or ref.name in self.options.init for ref in self.refs if ref.kind.returned)

@@ -142,13 +142,15 @@ class Placer:
         self.steps, self.runs, self.has_steps = {}, {}, {}
         waits: list[tuple[Any, bool]] = []  # whether an outer axis is being skipped, and whether after its range
         for axis, count, step in zip(self.grid.axes, self.grid.shape, ids):
-            function, count = self.options.steps.get(axis), max(count, 1)
+            function, empty, count = self.options.steps.get(axis), not count, max(count, 1)
+            if empty and self.grid.block[axis] is None:
+                self.has_steps[axis] = jnp.array(False)
             for skipped, after in reversed(waits) if count > 1 else ():
                 step = lax.select(skipped, np.int32(count - 1 if after else 0), step)
             if function is None or function is reversed:
                 self.steps[axis] = Step(step if function is None else count - 1 - step, step == 0, step == count - 1)
                 continue
-            start, stop = self._range(function, count)
+            start, stop = self._range(function, 0 if empty else count)
             nearest = lax.max(lax.min(lax.max(step, start), stop - np.int32(1)), np.int32(0))
             self.steps[axis] = Step(nearest, step == start, step == stop - 1)
             self.runs[axis] = (start <= step) & (step < stop)

@@ -23,6 +23,9 @@ from safepallas.refs import SmemIn
 from safepallas.typed.options import Options, wanted_names
 from safepallas.typed.signature import Signature
 
+HasSteps = Callable[[Mapping[int, Any]], Any]
+"""Takes the ids of a point and of the parallel axes, by level."""
+
 
 @dataclass(frozen=True)
 class Resting:
@@ -35,20 +38,24 @@ class Resting:
     """For each point: itself if it has steps, else the last point before it that has, else the first after, else -1."""
 
     @staticmethod
-    def of(signature: Signature, options: Options, grid: Grid) -> Resting | None:
+    def of(signature: Signature, options: Options, grid: Grid, has_steps: HasSteps) -> Resting | None:
         """None if an empty range cannot move an output."""
         ranges = {axis: f for axis, f in options.steps.items() if f is not reversed and axis in grid.axes}
         names = {signature.spelled(name) for function in ranges.values() for name in wanted_names(function)}
         first, levels = len(grid.axes) - len(grid.sequential), sorted(map(grid.axes.index, ranges))
         nested = [level for level in levels if math.prod(grid.shape[first:level]) > 1]
-        if not nested or 0 in grid.shape or not any(name in signature.refs for name in names):
+        if not nested or 0 in grid.shape:
             return None
         blocked = (ref for ref in signature.outputs if ref.kind.space is Space.BLOCK)
         if not any(ref.name in options.window or set(ref.axes) & set(grid.axes[nested[0] :]) for ref in blocked):
             return None
         parallel, outer = [level for level in range(first) if grid.axes[level] in names], range(first, levels[-1])
         size = math.prod(grid.shape[level] for level in (*parallel, *outer))
-        return Resting(grid, parallel, outer, Buffer("resting points", (size,), INT, Space.SCALAR))
+        resting = Resting(grid, parallel, outer, Buffer("resting points", (size,), INT, Space.SCALAR))
+        if any(name in signature.refs for name in names):
+            return resting
+        with jax.ensure_compile_time_eval():  # without the table, tracing can still see which blocks are visited
+            return None if resting._live(has_steps).all() else resting
 
     def _flat(self, ids: list[Any], levels: Any) -> Any:
         number = np.int32(0)
@@ -63,12 +70,16 @@ class Resting:
             number, ids[level] = lax.div(number, size), lax.rem(number, size)
         return ids | {levels[0]: number}
 
-    def table(self, has_steps: Callable[[Mapping[int, Any]], Any]) -> jax.Array:
-        """Runs before the call. `has_steps` takes ids by level."""
+    def _live(self, has_steps: HasSteps) -> jax.Array:
+        """Whether each point has steps, with a row for each set of parallel ids."""
         levels, count = [*self.parallel, *self.outer], math.prod(self.grid.shape[level] for level in self.outer)
         numbers = jnp.arange(self.buffer.shape[0], dtype=INT)
-        live = jax.vmap(lambda number: has_steps(self._unflat(number, levels)))(numbers).reshape(-1, count)
-        latest = lax.cummax(jnp.where(live, numbers[:count], np.int32(-1)), axis=1)
+        return jax.vmap(lambda number: has_steps(self._unflat(number, levels)))(numbers).reshape(-1, count)
+
+    def table(self, has_steps: HasSteps) -> jax.Array:
+        """Runs before the call."""
+        live = self._live(has_steps)
+        latest = lax.cummax(jnp.where(live, jnp.arange(live.shape[1], dtype=INT), np.int32(-1)), axis=1)
         first = jnp.where(live.any(1), live.argmax(1).astype(INT), np.int32(-1))
         return jnp.where(latest < 0, first[:, None], latest).ravel()
 
