@@ -157,6 +157,16 @@ def call_host_on_every_device(ctx: Any, function: Callable[..., Any], operands: 
     return emit_python_callback(ctx, function, None, operands, ctx.avals_in, ctx.avals_out, **options)[0]  # type: ignore[arg-type]
 
 
+def lower_per_platform(
+    ctx: Any, rules: dict[str, Any], default: Any, effects: Any, values: Sequence[Any], params: Mapping[str, Any]
+) -> Any:
+    """JAX does this itself, but for a primitive that is not cached it fails on several platforms (0.10.2 to 0.12.2)."""
+    from jax._src.interpreters import mlir
+
+    ctx.avals_out = list(ctx.avals_out)
+    return mlir.lower_per_platform(ctx, "safepallas", rules, default, effects, *values, **params)
+
+
 def axes_in_lockstep(ctx: Any) -> tuple[Any, ...]:
     """The mesh axes whose devices are sure to reach this point: it is directly in a `shard_map` over them all."""
     from jax._src.lib.mlir import ir

@@ -156,13 +156,17 @@ def _lower(platform: str, ctx: Any, *values: Any, program: Program, target: Targ
         results = mlir.lower_fun(run)(inner := _jax.without_mesh(ctx), *values)
     if inner.tokens_out is not None:  # the TPU interpreter's callbacks are ordered
         ctx.set_tokens_out(inner.tokens_out)
-    return list(results)
+    return results
 
 
-# No lowering is cached: it depends on where the call stands, and on a TPU each callback needs a channel of its own.
-for _platform in PLATFORMS.values():
-    mlir.register_lowering(kernel_p, partial(_lower, _platform), platform=_platform, cacheable=False)
-mlir.register_lowering(kernel_p, partial(_lower, "cpu"), cacheable=False)
+def _lower_anywhere(ctx: Any, *values: Any, **params: Any) -> Any:
+    rules = {platform: partial(_lower, platform) for platform in PLATFORMS.values()}
+    effects = params["emitted"].effects if params["emitted"] else core.no_effects
+    return _jax.lower_per_platform(ctx, rules, rules["cpu"], effects, values, params)
+
+
+# It is not cached: it depends on where the call stands, and on a TPU each callback needs a channel of its own.
+mlir.register_lowering(kernel_p, _lower_anywhere, cacheable=False)
 
 _batched = lru_cache(maxsize=256)(batch)
 

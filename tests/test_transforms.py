@@ -351,10 +351,11 @@ def test_32_bit_kernels_work_in_x64_mode(take, target):
 
 
 @pytest.mark.parametrize("matvec", [typed_matvec, raw_matvec(dtype=np.float64)], ids=["typed", "pallas_call"])
-def test_64_bit_kernels_keep_their_precision(matvec):
+@pytest.mark.parametrize("target", ["cpu", *["gpu-interpret"] * HAS_GPU_TARGET])
+def test_64_bit_kernels_keep_their_precision(matvec, target):
     a, v = numbers(11, 130, dtype=np.float64), numbers(2, 130, dtype=np.float64)
     with jax.enable_x64(True):
-        assert_close(jax.jit(jax.vmap(matvec, (None, 0)))(a, v), v @ a.T, 1e-13)
+        assert_close(jax.jit(jax.vmap(matvec.on(target), (None, 0)))(a, v), v @ a.T, 1e-13)
 
 
 @both_matvecs
