@@ -171,6 +171,29 @@ def test_an_update_of_several_accumulators_keeps_them_all():
         check(logsumexp, [numbers(n)], np.log(np.exp(numbers(n)).sum()))
 
 
+def test_a_lane_that_was_skipped_is_real_once_an_update_reaches_it():
+    @sp.safe_kernel(block={"N": 8}, steps={"N": reversed}, init={"acc": 1})
+    def kernel(x: Float[In, "N"], o: Float[Out, ""], acc: Float[Scratch, "N"]):
+        acc[...] += acc[...] * x[...]
+
+        @sp.when(sp.is_last("N"))
+        def _():
+            o[...] = acc[...].sum()
+
+    x = numbers(19)
+    check(kernel, [x], sum((1 + x[lane::8]).prod() for lane in range(8)))
+
+
+def test_an_update_does_not_revive_a_lane_that_was_stored_absent():
+    @sp.safe_kernel(block={"N": 8, "L": 8})
+    def kernel(x: Float[In, "N"], y: Float[In, "L"], o: Float[Out, ""], acc: Float[Scratch, "N"]):
+        acc[...] = x[...]
+        acc[...] += y.load(other=1.0)
+        o[...] = acc[...].sum()
+
+    check(kernel, [numbers(5), numbers(3)], numbers(5).sum() + numbers(3).sum() + 2)
+
+
 def test_an_update_in_a_branch_keeps_the_old_value():
     update = lambda acc, x: lax.cond(x.max() < 0, lambda: acc + x, lambda: acc - x)
     check(wide(update, 0, jnp.sum), [numbers(19)], numbers(19).sum())

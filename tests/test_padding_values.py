@@ -172,6 +172,7 @@ MOVING = {
         lambda x: x,
     ),
     "one_hot": (lambda x: (jax.nn.one_hot(x.argmin(1), 8) * x).sum(1), lambda x: x.min(1)),
+    "integers_that_cancel": same(lambda xp, x: (x.astype(int) * 0 + (x.argsort(1) == x.argsort(1))).sum(1)),
     "where_on_data": same(lambda xp, x: xp.where(x < -0.5, x, 1.0).mean(1)),
     "triangle_of_data": same(lambda xp, x: xp.exp(x[:, :, None] * x[:, None, :]).mean((1, 2))),
 }
@@ -209,6 +210,15 @@ CONTROL = {
     "scan_in_reverse": (
         lambda x: lax.scan(lambda h, v: (h / 2 + v, None), jnp.zeros(4), x.T, reverse=True)[0],
         lambda x: x @ 0.5 ** np.arange(5),
+    ),
+    "scan_results_in_reverse": (
+        lambda x: lax.scan(lambda h, v: (h + v,) * 2, jnp.zeros(4), x.T, reverse=True)[1].mean(0),
+        lambda x: reversed_sums(x).mean(1),
+    ),
+    "scan_over_a_sort": (lambda x: by_rows(jnp.sort(x[:, ::-1], 1))[0], lambda x: x.sum(1)),
+    "loop_over_a_sorted_row": (
+        lambda x: lax.map(lambda row: lax.fori_loop(0, 2, lambda i, v: v * 2, jnp.sort(row[::-1])).sum(), x),
+        lambda x: 4 * x.sum(1),
     ),
     "map": (lambda x: lax.map(lambda row: row.mean(), x), lambda x: x.mean(1)),
     "while": (

@@ -11,7 +11,7 @@ from safepallas.analysis.linear import Lane, Linear
 from safepallas.analysis.scalars import Scalars
 from safepallas.ir.dims import signature
 from safepallas.ir.numerics import COMPARISONS
-from safepallas.ir.program import ACCESSES, Atom, Axis, Op, Program, Var, is_const, walk
+from safepallas.ir.program import ACCESSES, INT, Atom, Axis, Op, Program, Var, is_const, walk
 from safepallas.ir.prune import EFFECTS
 
 Node = tuple[Hashable, int]
@@ -115,6 +115,7 @@ def _uses_positions_soundly(program: Program, thread: Thread) -> bool:
             or len(op.outputs) != 1
             or (form := scalars.linear(op.output)) is None
             or op.output in form.terms
+            or op.output.dtype != INT  # a narrower position could wrap round in a wider block
         ):
             return False
         elif not thread.is_balanced(form, op.output) and axis.size != 1:
@@ -135,6 +136,8 @@ def follow(program: Program, axis: Axis) -> Thread | None:
     for operand in program.operands:
         for dim, kept in enumerate(operand.kept_dims):
             if operand.block[kept].index is axis.id:
+                if not operand.block[kept].aligned:
+                    return None
                 seeds.append((operand.buffer, dim))
                 extents.add((operand.block[kept].size, operand.shape[kept]))
     if len(extents) != 1 or any(op.name in EFFECTS for op in walk(program.body)):

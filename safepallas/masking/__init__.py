@@ -12,7 +12,7 @@ from safepallas.analysis.questions import Answers, answer
 from safepallas.ir.program import Program
 from safepallas.masking.contents import Summaries
 from safepallas.masking.ordering import Masker
-from safepallas.masking.sinking import sink_stores
+from safepallas.masking.updates import sink_stores
 
 
 def _settle(program: Program, answers: Answers | None, with_edges: bool) -> tuple[Program, Masker]:

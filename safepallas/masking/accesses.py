@@ -15,13 +15,14 @@ from safepallas.ir.numerics import identity
 from safepallas.ir.program import Atom, Buffer, Const, Op, Operand, Program, Space, Var, View, written
 from safepallas.masking.contents import Contents, Summaries
 from safepallas.masking.facts import Extents, Facts, Update, extents, meet, real
+from safepallas.masking.updates import updating_ops
 
 
 class Accesses(Asker):
     def __init__(self, program: Program, answers: Answers | None, summaries: Summaries, with_edges: bool) -> None:
         super().__init__(program, answers)
         self.with_edges = with_edges
-        self.memory = Contents(self.lanes, summaries)
+        self.memory = Contents(self.lanes, summaries, {*program.definitions, *(axis.id for axis in program.axes)})
         self.facts: dict[Var, Facts] = {}
         """Keyed by the variables of the unmasked program."""
         self.errors: list[SafetyError] = []
@@ -30,9 +31,17 @@ class Accesses(Asker):
         self.overhangs = False
         """Whether a store may rely on its absent lanes being dropped outside the ref."""
         self.edges: dict[Buffer, Extents] = {}
+        self._updating = updating_ops(program.body)
+        self._updated = set().union(*self._updating.values())
+        self._old_facts: dict[Atom, Facts] = {}
+        """For a load that an update builds on, its facts as that update sees them."""
 
     def of(self, atom: Atom) -> Facts:
         return Facts() if isinstance(atom, Const) else self.facts.get(atom, Facts())
+
+    def operands(self, op: Op) -> list[Facts]:
+        old = self._updating.get(op, ())
+        return [self._old_facts[x] if x in old and x in self._old_facts else self.of(x) for x in op.inputs]
 
     def refuse(self, summary: str, *details: str) -> None:
         self.errors.append(PaddingError(summary, self.b.source.line, *details))
@@ -145,9 +154,13 @@ class Accesses(Asker):
             if along is not None
         )
         asked = ((dims_of(part), part) for part in parts_of(self.lanes.truth(mask)))
-        found = meet(facts.extents, enabled, extents(windows), extents(asked))
+        reached = meet(enabled, extents(windows), extents(asked))
+        found = meet(facts.extents, reached)
         updates = {view: Update(value)} if buffer in self.program.mutable else {}
         self.facts[op.output] = replace(facts, extents=found, data=both(facts.data, real(found)), updates=updates)
+        if op.output in self._updated and buffer in self.memory.shadows:
+            held = meet(self.memory.load(view, for_update=True).extents, reached)
+            self._old_facts[op.output] = replace(self.facts[op.output], extents=held)
         return value
 
     def on_store(self, op: Op, mask: Atom, value: Atom) -> None:

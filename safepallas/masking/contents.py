@@ -92,8 +92,9 @@ def _key(view: View, along: Dims) -> Dims:
 
 
 class Contents:
-    def __init__(self, lanes: Lanes, assumed: Summaries) -> None:
-        self.lanes, self.assumed = lanes, assumed
+    def __init__(self, lanes: Lanes, assumed: Summaries, lasting: set[Var]) -> None:
+        """A summary may name only `lasting` values. Those that masking makes are new in each run, so would never settle."""
+        self.lanes, self.assumed, self._lasting = lanes, assumed, lasting
         self.known: dict[Buffer, dict[Dims, Predicate]] = {}
         """Extents that a whole store, on every path to here, has settled."""
         self.shadows: dict[Buffer, dict[Dims, Shadow]] = {}
@@ -139,13 +140,17 @@ class Contents:
         for buffer in buffers:
             self.known.pop(buffer, None)
 
-    def load(self, view: View) -> Facts:
+    def load(self, view: View, for_update: bool = False) -> Facts:
+        """An update builds on the lanes that have only been skipped, so to it they are real."""
         summary, known = self.assumed.get(view.buffer, Summary()), self.known.get(view.buffer, {})
         pairs = []
         for along in dict.fromkeys((*summary.shortened, *known)):
             p = seen_through(self.lanes, known[along] if along in known else summary.floor(along), view)
+            if for_update and not any(w.kind == "plain" and along in dict(w.extents) for w in summary.writes):
+                continue
             if along not in known and (shadow := self.shadows[view.buffer].get(along)):
-                present = self.lanes.b.apply("ge", shadow.load(self.lanes, view), BLANK, shadow=True)
+                least = SKIPPED if for_update else BLANK
+                present = self.lanes.b.apply("ge", shadow.load(self.lanes, view), least, shadow=True)
                 p = either(p, self.lanes.flag(present))
             pairs.append((along, p))
         facts = summary.facts
@@ -168,6 +173,8 @@ class Contents:
     def _if_steady(self, p: Predicate, view: View) -> Predicate | None:
         placed = placed_by(self.lanes, p, view)
         if placed is None or any(isinstance(literal, Flag) for literal in literals(placed)):
+            return None
+        if not values_of(placed) <= self._lasting:
             return None
         return placed if self.is_steady(view.buffer, values_of(placed)) else None
 

@@ -29,7 +29,7 @@ def _destinations(op: Op) -> Callable[[int], Iterable[int]]:
 class Lanewise(Accesses):
     def default(self, op: Op, *inputs: Atom) -> Atom | list[Atom]:
         if op.name in ELEMENTWISE:
-            return self.elementwise(op, inputs, [self.of(x) for x in op.inputs])
+            return self.elementwise(op, inputs, self.operands(op))
         if op.name in MOVES or op.name == "gather":
             return self._move(op, inputs)
         return self.copy(op, inputs)
@@ -163,7 +163,7 @@ class Lanewise(Accesses):
         return negation(self.lanes.somewhere(missed, shape))
 
     def on_select(self, op: Op, *inputs: Atom) -> list[Atom]:
-        condition, *branches = given = [self.of(x) for x in op.inputs]
+        condition, *branches = given = self.operands(op)
         if not any(facts.extents for facts in branches):
             return self.elementwise(op, inputs, given)
         truth, cured, filled = self.lanes.truth(inputs[0]), {}, set()

@@ -35,7 +35,7 @@ class Means(Lanewise):
         return Facts(count=count, widths=widths, averaged=facts.averaged)
 
     def on_div(self, op: Op, x: Atom, divisor: Atom) -> list[Atom]:
-        given = [self.of(x) for x in op.inputs]
+        given = self.operands(op)
         if not (op.params.get("mean") and (count := given[0].count)):
             return self.elementwise(op, (x, divisor), given)
         if isinstance(divisor, Const):

@@ -129,7 +129,7 @@ def only_accumulates(program: Program, thread: Thread) -> bool:
                 return False
             ended |= phase == {True}
         elif not phased.isdisjoint(op.uses()):
-            if op.name != "and":
+            if op.name != "and" or any(given):
                 return False
             phased.add(op.output)
         elif op.name in ACCESSES and op.view.buffer in program.mutable:

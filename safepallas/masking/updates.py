@@ -1,11 +1,13 @@
-"""Moves the store of a branch's result into the branches, so that masking sees an update made there as one."""
+"""Finds the updates in a body, and puts those made in a branch into a form that masking can see."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from safepallas.ir.program import Atom, Op, Space, is_const
+from safepallas.ir.dims import ELEMENTWISE
+from safepallas.ir.program import Atom, Op, Space, is_const, walk
 
 
 def _trailing_stores(ops: Sequence[Op], place: int) -> Iterator[tuple[Op, Op]]:
@@ -52,3 +54,23 @@ def sink_stores(body: Sequence[Op]) -> tuple[Op, ...]:
             ops[place] = replace(ops[place], regions=tuple(map(sink_stores, regions)))
         place += 1
     return tuple(ops)
+
+
+def updating_ops(body: Sequence[Op]) -> dict[Op, set[Atom]]:
+    """The elementwise ops between a load and a store to the same view, each with those loads."""
+    loads: dict[Atom, set[Op]] = defaultdict(set)
+    makers: dict[Atom, Op] = {}
+    found: dict[Op, set[Atom]] = defaultdict(set)
+    for op in walk(body):
+        if op.name == "load":
+            loads[op.output] = {op}
+        elif op.name in ELEMENTWISE:
+            loads[op.output], makers[op.output] = set().union(*(loads[x] for x in op.inputs)), op
+        elif op.name == "store":
+            old, todo = {load.output for load in loads[op.inputs[1]] if load.view == op.view}, [op.inputs[1]]
+            while old and todo:
+                maker = makers.get(x := todo.pop())
+                if maker and not old <= found[maker] and any(load.output in old for load in loads[x]):
+                    found[maker] |= old
+                    todo += maker.inputs
+    return found

@@ -1,0 +1,1 @@
+"""Random kernels, checked against NumPy. `docs/testing.md` explains the method."""
