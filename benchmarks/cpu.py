@@ -20,10 +20,10 @@ import safepallas as sp
 WAYS = ("typed", "`sp.pallas_call`", "`jnp`", "`interpret=True`", "TPU interpreter")
 
 
-def measure(benchmark, quick):
+def measure(benchmark, rows, quick):
     """The time of the first call, and the least of the later ones, for each way."""
-    raw = lambda call: jax.jit(partial(benchmark.raw, call))
-    functions = [jax.jit(benchmark.typed), raw(sp.pallas_call), jax.jit(benchmark.plain)]
+    raw = lambda call: jax.jit(partial(benchmark.raw, call, rows=rows))
+    functions = [jax.jit(benchmark.with_rows(rows)), raw(sp.pallas_call), jax.jit(benchmark.plain)]
     functions += [raw(partial(pl.pallas_call, interpret=mode)) for mode in (True, pltpu.InterpretParams())[: 2 - quick]]
     arguments = benchmark.arguments()
     first = [seconds(function, *arguments) for function in functions]
@@ -32,13 +32,12 @@ def measure(benchmark, quick):
     return first, best_of(functions[:4], arguments, 25) + best_of(functions[4:], arguments, 1)
 
 
-def main():
-    quick = "--quick" in sys.argv
-    print(f"jax {jax.__version__}; milliseconds")
+def compare(rows, quick):
+    print(f"\njax {jax.__version__}; blocks of {rows} x 128; milliseconds")
     header("Kernel", *WAYS[: 5 - quick], "first call: typed", "`sp.pallas_call`", "`interpret=True`")
     results = []
     for name, benchmark in BENCHMARKS.items():
-        first, later = measure(benchmark, quick)
+        first, later = measure(benchmark, rows, quick)
         results.append([*later, first[0], first[1], first[3]])
         row(name, *(1e3 * time for time in results[-1]))
     means = [geometric_mean(column) for column in zip(*results)]
@@ -51,4 +50,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    for rows in (128, 16):
+        compare(rows, "--quick" in sys.argv)

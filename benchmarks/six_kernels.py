@@ -22,8 +22,12 @@ class Benchmark(NamedTuple):
     shapes: list[tuple[int, ...]]
     typed: sp.Kernel
     raw: Callable
-    """Takes a `pallas_call` and the arrays."""
+    """Takes a `pallas_call`, the arrays, and the `rows` of a block, whose other sides are 128."""
     plain: Callable
+
+    def with_rows(self, rows):
+        """The typed kernel with blocks of this many rows."""
+        return self.typed.replace(block={axis: rows for axis in self.typed.options.block if axis in "MQ"})
 
     def arguments(self):
         rng = np.random.default_rng(0)
@@ -35,15 +39,16 @@ def below(size, step, shape, dim):
     return step * shape[dim] + lax.broadcasted_iota(jnp.int32, shape, dim) < size
 
 
-def blocks(*sizes):
-    return tuple(pl.cdiv(size, B) for size in sizes)
+def blocks(rows, height, *others):
+    return pl.cdiv(height, rows), *(pl.cdiv(size, B) for size in others)
 
 
 def result(*shape):
     return jax.ShapeDtypeStruct(shape, F32)
 
 
-TILE = pl.BlockSpec((B, B), lambda i, j: (i, j))
+def tile(rows):
+    return pl.BlockSpec((rows, B), lambda i, j: (i, j))
 
 
 @sp.safe_kernel(block={"M": B, "N": B})
@@ -51,8 +56,14 @@ def axpy(x: Float[In, "M N"], y: Float[In, "M N"], o: Float[Out, "M N"]):
     o[...] = 2 * x[...] + y[...]
 
 
-def raw_axpy(call, x, y):
-    return call(axpy.function, result(*x.shape), grid=blocks(*x.shape), in_specs=[TILE, TILE], out_specs=TILE)(x, y)
+def raw_axpy(call, x, y, rows=B):
+    return call(
+        axpy.function,
+        result(*x.shape),
+        grid=blocks(rows, *x.shape),
+        in_specs=[tile(rows), tile(rows)],
+        out_specs=tile(rows),
+    )(x, y)
 
 
 @sp.safe_kernel(block={"M": B, "N": B}, init={"o": 0})
@@ -60,7 +71,7 @@ def exp_row_sum(x: Float[In, "M N"], o: Float[Out, "M 1"]):
     o[...] += jnp.exp(x[...]).sum(1, keepdims=True)
 
 
-def raw_exp_row_sum(call, x):
+def raw_exp_row_sum(call, x, rows=B):
     def body(x_ref, o):
         j = pl.program_id(1)
 
@@ -68,10 +79,10 @@ def raw_exp_row_sum(call, x):
         def _():
             o[...] = jnp.zeros_like(o)
 
-        o[...] += jnp.where(below(x.shape[1], j, (B, B), 1), jnp.exp(x_ref[...]), 0).sum(1, keepdims=True)
+        o[...] += jnp.where(below(x.shape[1], j, x_ref.shape, 1), jnp.exp(x_ref[...]), 0).sum(1, keepdims=True)
 
-    column = pl.BlockSpec((B, 1), lambda i, j: (i, 0))
-    return call(body, result(len(x), 1), grid=blocks(*x.shape), in_specs=[TILE], out_specs=column)(x)
+    column = pl.BlockSpec((rows, 1), lambda i, j: (i, 0))
+    return call(body, result(len(x), 1), grid=blocks(rows, *x.shape), in_specs=[tile(rows)], out_specs=column)(x)
 
 
 @sp.safe_kernel(block={"M": B})
@@ -79,12 +90,12 @@ def softmax(x: Float[In, "M N"], o: Float[Out, "M N"]):
     o[...] = jax.nn.softmax(x[...], axis=1)
 
 
-def raw_softmax(call, x):
+def raw_softmax(call, x, rows=B):
     def body(x_ref, o):
         o[...] = jax.nn.softmax(jnp.where(below(x.shape[1], 0, o.shape, 1), x_ref[...], -jnp.inf), axis=1)
 
-    rows = pl.BlockSpec((B, B * pl.cdiv(x.shape[1], B)), lambda i: (i, 0))
-    return call(body, result(*x.shape), grid=blocks(len(x)), in_specs=[rows], out_specs=rows)(x)
+    strip = pl.BlockSpec((rows, B * pl.cdiv(x.shape[1], B)), lambda i: (i, 0))
+    return call(body, result(*x.shape), grid=blocks(rows, len(x)), in_specs=[strip], out_specs=strip)(x)
 
 
 @sp.safe_kernel(block={"M": B, "N": B, "K": B}, init={"c": 0})
@@ -92,7 +103,7 @@ def matmul(a: Float[In, "M K"], b: Float[In, "K N"], c: Float32[Out, "M N"]):
     c[...] += jnp.dot(a[...], b[...], preferred_element_type=F32)
 
 
-def raw_matmul(call, a, b):
+def raw_matmul(call, a, b, rows=B):
     (m, k), n = a.shape, b.shape[1]
 
     def body(a, b, c):
@@ -102,11 +113,11 @@ def raw_matmul(call, a, b):
         def _():
             c[...] = jnp.zeros_like(c)
 
-        c[...] += jnp.where(below(k, step, (B, B), 1), a[...], 0) @ jnp.where(below(k, step, (B, B), 0), b[...], 0)
+        c[...] += jnp.where(below(k, step, a.shape, 1), a[...], 0) @ jnp.where(below(k, step, b.shape, 0), b[...], 0)
 
-    specs = [pl.BlockSpec((B, B), lambda i, j, k: (i, k)), pl.BlockSpec((B, B), lambda i, j, k: (k, j))]
-    tile = pl.BlockSpec((B, B), lambda i, j, k: (i, j))
-    return call(body, result(m, n), grid=blocks(m, n, k), in_specs=specs, out_specs=tile)(a, b)
+    specs = [pl.BlockSpec((rows, B), lambda i, j, k: (i, k)), pl.BlockSpec((B, B), lambda i, j, k: (k, j))]
+    product = pl.BlockSpec((rows, B), lambda i, j, k: (i, j))
+    return call(body, result(m, n), grid=blocks(rows, m, n, k), in_specs=specs, out_specs=product)(a, b)
 
 
 @sp.safe_kernel(block={"M": B, "N": B})
@@ -114,10 +125,10 @@ def transpose(x: Float[In, "M N"], o: Float[Out, "N M"]):
     o[...] = x[...].T
 
 
-def raw_transpose(call, x):
-    mirrored = pl.BlockSpec((B, B), lambda i, j: (j, i))
+def raw_transpose(call, x, rows=B):
+    mirrored = pl.BlockSpec((B, rows), lambda i, j: (j, i))
     shape = result(*x.shape[::-1])
-    return call(transpose.function, shape, grid=blocks(*x.shape), in_specs=[TILE], out_specs=mirrored)(x)
+    return call(transpose.function, shape, grid=blocks(rows, *x.shape), in_specs=[tile(rows)], out_specs=mirrored)(x)
 
 
 def attend(scores, values, top, weight, acc):
@@ -139,7 +150,7 @@ def attention(
     weight: Float32[Scratch, "Q 1"],
     acc: Float32[Scratch, "Q D"],
 ):
-    @sp.when(sp.program_id("S") <= sp.program_id("Q"))
+    @sp.when(sp.program_id("S") * len(k) < (sp.program_id("Q") + 1) * len(q))
     def _():
         visible = sp.index("S")[None, :] <= sp.index("Q")[:, None]
         attend(jnp.where(visible, q[...] @ k[...].T * sp.size("D") ** -0.5, -jnp.inf), v[...], top, weight, acc)
@@ -149,7 +160,7 @@ def attention(
         o[...] = acc[...] / weight[...]
 
 
-def raw_attention(call, q, k, v):
+def raw_attention(call, q, k, v, rows=B):
     heads, length, depth = q.shape
 
     def body(q, k, v, o, top, weight, acc):
@@ -159,9 +170,11 @@ def raw_attention(call, q, k, v):
         def _():
             top[...], weight[...], acc[...] = jnp.full_like(top, -jnp.inf), jnp.zeros_like(weight), jnp.zeros_like(acc)
 
-        @pl.when(j <= i)
+        @pl.when(j * B < (i + 1) * rows)
         def _():
-            row, column = (step * B + lax.broadcasted_iota(jnp.int32, (B, B), dim) for dim, step in enumerate((i, j)))
+            row, column = (
+                start + lax.broadcasted_iota(jnp.int32, (rows, B), dim) for dim, start in enumerate((i * rows, j * B))
+            )
             scores = jnp.where((column <= row) & (column < length), q[...] @ k[...].T * depth**-0.5, -jnp.inf)
             attend(scores, jnp.where(below(length, j, v.shape, 0), v[...], 0), top, weight, acc)
 
@@ -169,11 +182,11 @@ def raw_attention(call, q, k, v):
         def _():
             o[...] = acc[...] / weight[...]
 
-    queries = pl.BlockSpec((None, B, depth), lambda h, i, j: (h, i, 0))
+    queries = pl.BlockSpec((None, rows, depth), lambda h, i, j: (h, i, 0))
     keys = pl.BlockSpec((None, B, depth), lambda h, i, j: (h, j, 0))
-    scratch = [pltpu.VMEM((B, width), F32) for width in (1, 1, depth)]
+    scratch = [pltpu.VMEM((rows, width), F32) for width in (1, 1, depth)]
     options = dict(in_specs=[queries, keys, keys], out_specs=queries, scratch_shapes=scratch)
-    return call(body, result(*q.shape), grid=(heads, *blocks(length, length)), **options)(q, k, v)
+    return call(body, result(*q.shape), grid=(heads, *blocks(rows, length, length)), **options)(q, k, v)
 
 
 def plain_attention(q, k, v):

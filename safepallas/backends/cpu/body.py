@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from safepallas.backends.emitter import Array, Emitter
+from safepallas.backends.supplied.reductions import arg_reduce
 from safepallas.ir import numerics
 from safepallas.ir.program import BOOL, INT, Buffer, Op, Shape, Space, View, is_const, walk
 
@@ -53,12 +54,17 @@ class Body(Emitter):
         state = dict.fromkeys(_STATE[op.name] for op in walk(ops) if op.name in _STATE)
         return [*super().changed_by(ops), *(buffer for buffer in state if buffer in self.held)]
 
+    def on_arg_reduce(self, op: Op, x: Array) -> Array:
+        """Two plain reductions are several times as fast here as XLA's one over pairs."""
+        return arg_reduce(op.params["kind"], x, op.params["axes"][0]).astype(op.output.dtype)
+
     def on_dot(self, op: Op, x: Array, y: Array) -> Array:
-        """XLA's CPU back end is slow at narrow types, or refuses them. Widening first changes no product."""
-        dtype = op.output.dtype
-        wide = jnp.promote_types(dtype, np.float32) if dtype.itemsize > 2 else np.float32
-        wide = wide if numerics.is_float(dtype) else dtype
-        return lax.dot_general(x.astype(wide), y.astype(wide), op.params["dimension_numbers"]).astype(dtype)
+        """XLA's CPU back end refuses some products of narrow floats. Widening them first changes no product."""
+        dtype, numbers = op.output.dtype, op.params["dimension_numbers"]
+        if not numerics.is_float(dtype):
+            return lax.dot_general(x, y, numbers, preferred_element_type=dtype)
+        wide = dtype if dtype.itemsize > 2 else np.float32
+        return lax.dot_general(x.astype(wide), y.astype(wide), numbers).astype(dtype)
 
     # Memory
 

@@ -16,7 +16,7 @@ class Role(NamedTuple):
     """What a value is to the steps. One without a role is the same in all of them."""
 
     name: str
-    """ "lanes" of this step; a "part" reduced from them; an accumulator's "old" or "new" value; or "late": right at the last step."""
+    """This step's "lanes"; a "part" reduced from them; an accumulator's "old" or "new"; or "late", right at the end."""
     combiner: str | None = None
     view: View | None = None
 

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from safepallas.analysis.scalars import Scalars
 from safepallas.backends import NO_FAULT, record_length
 from safepallas.backends.cpu.body import PRINTED, RANDOM_STATE, RECORD, Body, hostile, window, with_window
+from safepallas.backends.cpu.padding import Margins, margins_of, padded, padded_shape
 from safepallas.backends.cpu.widening import largest_value, memory_budget
 from safepallas.backends.emitter import Array
 from safepallas.ir.program import INT, Axis, Buffer, Operand, Program, walk
@@ -20,26 +21,6 @@ from safepallas.ir.prune import computing, needed
 
 SMALL_STEP = 2**13
 """A program whose largest value has fewer lanes than this spends more time being started than working."""
-
-
-def _margins(operand: Operand) -> list[tuple[int, int]]:
-    """The padding before and after each dimension that lets every block be sliced out whole."""
-    return [
-        (0, (-size % block.size if size else block.size) if block.size else 0)
-        if block.aligned
-        else (block.size - 1,) * 2
-        for block, size in zip(operand.block, operand.shape)
-    ]
-
-
-def _padded(operand: Operand, x: Array | None) -> Array:
-    margins = _margins(operand)
-    surround = hostile(tuple(size + sum(margin) for size, margin in zip(operand.shape, margins)), operand.buffer.dtype)
-    if x is None or x.shape == surround.shape:
-        return surround if x is None else x
-    config = [(*margin, 0) for margin in margins]
-    inside = lax.pad(jnp.ones(x.shape, bool), np.False_, config)
-    return lax.select(inside, lax.pad(x, np.zeros((), x.dtype), config), surround)
 
 
 class Runtime(Body):
@@ -51,11 +32,29 @@ class Runtime(Body):
         }
         """The keys under which the operands' padded arrays are held."""
         self.split: set[tuple[Buffer, int]] = set()
-        """The dimensions of arrays that an enclosing `vmap` has cut down to one block."""
+        """The dimensions of arrays that an enclosing `vmap` or strip has cut down to one block."""
         self.lanes_in_use = largest_value(program)
         self.index_maps = {o.buffer: computing(program, [block.index for block in o.block]) for o in program.operands}
         self.first_sequential = next((i for i, axis in enumerate(program.axes) if not axis.parallel), len(program.axes))
         self.depths = {operand.buffer: self._depth(operand) for operand in program.operands}
+        self.scalars = Scalars(program.definitions, program.axes)
+        self.margins = {operand.buffer: margins_of(operand, self.scalars) for operand in program.operands}
+        self.strips = {o: dims for o in program.operands if vectorize and (dims := self._swept_dims(o))}
+
+    def _swept_dims(self, operand: Operand) -> set[int]:
+        """For an operand that is best padded one strip at a time, in cache: the dimensions that a strip spans."""
+        ids = [self.scalars.ids(block.index) for block in operand.block]
+        parallel = {axis.id for axis in self.program.axes if axis.parallel and axis.size != 1}
+        if None in ids or not parallel or not parallel <= set().union(*filter(None, ids)):
+            return set()
+        swept = {dim for dim, own in enumerate(ids) if own and own.isdisjoint(parallel)}
+        ragged = {dim for dim, margin in enumerate(self.margins[operand.buffer]) if any(margin)}
+        others_fixed = all(dim in swept or (own is not None and own <= parallel) for dim, own in enumerate(ids))
+        return (
+            swept
+            if ragged and ragged <= swept and others_fixed and self.depths[operand.buffer] > self.first_sequential
+            else set()
+        )
 
     def _depth(self, operand: Operand) -> int:
         """How many axes must be fixed before the operand's block is."""
@@ -74,8 +73,11 @@ class Runtime(Body):
             for a in program.axes
         ]
         for operand in program.operands:
-            self.held[self.arrays[operand.buffer]] = _padded(
-                operand, None if operand.argument is None else arguments[operand.argument]
+            margins = self._whole_margins(operand)
+            self.held[self.arrays[operand.buffer]] = (
+                hostile(padded_shape(operand.shape, margins), operand.buffer.dtype)
+                if operand.argument is None
+                else padded(arguments[operand.argument], margins)
             )
         self.held |= {ledger: jnp.zeros(ledger.shape, ledger.dtype) for ledger in program.ledgers}
         if length := record_length(program):
@@ -88,22 +90,45 @@ class Runtime(Body):
         self._level(0)
         self.run(program.epilogue)
         outputs = [
-            window(self.held[self.arrays[o.buffer]], [before for before, _ in _margins(o)], o.shape)
+            window(self.held[self.arrays[o.buffer]], [before for before, _ in self._whole_margins(o)], o.shape)
             for o in program.outputs
         ]
         if PRINTED in self.held:  # the prints happen only if the outputs depend on them
             outputs = [jnp.where(self.held[PRINTED] >= 0, x, jnp.zeros_like(x)) for x in outputs]
         return outputs, self.held.get(RECORD)
 
+    def _whole_margins(self, operand: Operand) -> Margins:
+        return [(0, 0)] * len(operand.shape) if operand in self.strips else self.margins[operand.buffer]
+
     def _start(self, operand: Operand) -> list[Any]:
         self.run(self.index_maps[operand.buffer])
         return [
             0 if (operand.buffer, dim) in self.split else self.read(block.index) * block.unit + (block.offset + before)
-            for dim, (block, (before, _)) in enumerate(zip(operand.block, _margins(operand)))
+            for dim, (block, (before, _)) in enumerate(zip(operand.block, self.margins[operand.buffer]))
         ]
 
     def _level(self, level: int) -> None:
         """Runs every program that has the ids of the outer `level` axes."""
+        if level != self.first_sequential or not self.strips:
+            return self._blocks(level)
+        cut, split = {}, set(self.split)
+        self.env |= {axis.id: np.int32(0) for axis in self.program.axes[level:]}
+        for operand, swept in self.strips.items():
+            key, dims = self.arrays[operand.buffer], range(len(operand.shape))
+            start = [0 if dim in swept else place for dim, place in zip(dims, self._start(operand))]
+            sizes = [operand.shape[dim] if dim in swept else operand.block[dim].size for dim in dims]
+            cut[operand] = self.held[key], start, sizes
+            self.held[key] = padded(window(*cut[operand]), self.margins[operand.buffer])
+            self.split |= {(operand.buffer, dim) for dim in dims if dim not in swept}
+        self._blocks(level)
+        self.split = split
+        for operand, (array, start, sizes) in cut.items():
+            key, before = self.arrays[operand.buffer], [before for before, _ in self.margins[operand.buffer]]
+            self.held[key] = (
+                array if operand.result is None else with_window(array, start, window(self.held[key], before, sizes))
+            )
+
+    def _blocks(self, level: int) -> None:
         program, starts = self.program, {}
         for operand in sorted(program.operands, key=lambda operand: not operand.table):
             if self.depths[buffer := operand.buffer] == level:

@@ -72,7 +72,9 @@ class _Widen(Resize):
         def by_element(block: BlockDim) -> BlockDim:
             return replace(block, unit=1) if block.index is self.index and self.axis.size != 1 else block
 
-        return replace(program, operands=tuple(replace(o, block=tuple(map(by_element, o.block))) for o in program.operands))
+        return replace(
+            program, operands=tuple(replace(o, block=tuple(map(by_element, o.block))) for o in program.operands)
+        )
 
 
 def _widened(program: Program, axis: Axis, most_lanes: float) -> Program | None:
