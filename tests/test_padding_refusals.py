@@ -195,6 +195,11 @@ def test_the_width_is_not_a_count(run, term):
     assert_close(run(term, numbers(16)), term(numbers(16)))
 
 
+def test_a_partition_takes_the_width_for_a_count():
+    with refused(sp.PaddingError, "a partition", "`x`", "`jnp.sort`", at="jnp.partition"):
+        typed(lambda x: jnp.partition(x[...], 2).sum())
+
+
 def test_the_width_may_not_be_added_to_a_count():
     with refused(sp.PaddingError, "block's width", "`valid_shape`", at="+= term(x)"):
         typed(len)
@@ -219,6 +224,16 @@ def test_means_may_not_be_accumulated(run):
 
 def test_means_weighted_by_their_counts_may_be_accumulated():
     assert_close(typed(lambda x: x[...].mean() * x.valid_shape[0]), X.sum())
+
+
+def test_the_mean_of_each_row_may_be_added_to_that_row():
+    @sp.safe_kernel(block={"M": 4, "N": 8}, init={"o": 1})
+    def kernel(x: Float[In, "M N"], o: Float[Out, "M"]):
+        @sp.loop(0, 4)
+        def _(row):
+            o[row] += x[row].mean()
+
+    assert_close(kernel(numbers(6, 5)), numbers(6, 5).mean(1) + 1)
 
 
 def test_a_mean_may_centre_what_is_accumulated():

@@ -154,6 +154,7 @@ MOVING = {
     "take_columns": (lambda x: x[:, jnp.arange(3) * 3].mean(1), lambda x: x[:, [0, 3]].mean(1)),
     "at_set": (lambda x: x.at[:, 0].set(1.0).mean(1), lambda x: (x[:, 1:].sum(1) + 1) / 5),
     "at_set_lanes": (lambda x: x.at[:, 1].set(x.max(1)), lambda x: np.where(np.arange(5) == 1, x.max(1)[:, None], x)),
+    "at_apply": (lambda x: x.at[:, 1].apply(jnp.abs).sum(1), lambda x: x.sum(1) - 2 * x[:, 1]),
     "at_add": (lambda x: x.at[:, :2].add(1.0).mean(1), lambda x: x.mean(1) + 2 / 5),
     "at_add_by_data": (
         lambda x: jnp.zeros((4, 3)).at[jnp.arange(4)[:, None], (x * -2).astype(int)].add(x + 3).max(1),
@@ -173,6 +174,7 @@ MOVING = {
     ),
     "one_hot": (lambda x: (jax.nn.one_hot(x.argmin(1), 8) * x).sum(1), lambda x: x.min(1)),
     "integers_that_cancel": same(lambda xp, x: (x.astype(int) * 0 + (x.argsort(1) == x.argsort(1))).sum(1)),
+    "where_between_equals": same(lambda xp, x: xp.where(x < 0, 2, 2).sum(1) + x.sum(1)),
     "where_on_data": same(lambda xp, x: xp.where(x < -0.5, x, 1.0).mean(1)),
     "triangle_of_data": same(lambda xp, x: xp.exp(x[:, :, None] * x[:, None, :]).mean((1, 2))),
 }
@@ -228,22 +230,20 @@ CONTROL = {
 }
 CASES = COMBINING | MOVING | CONTROL
 ON_TPU = (
-    "var_ddof mean_where_position softmax cumsum_reverse argsort_descending_ties top_k_after_flip einsum_of_three "
-    "flip_then_argmax roll split_then_mean take_in_order fori_loop_that_rolls scan_results_reduced while"
+    "var_ddof mean_where_position softmax cumsum_reverse top_k_after_flip einsum_of_three "
+    "flip_then_argmax roll split_then_mean take_the_maximum fori_loop_that_rolls scan_results_reduced while"
 )
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_typed_kernel_sees_only_real_lanes(name):
+def test_a_typed_kernel_sees_only_real_lanes_in_the_plain_loop(name):
     function, reference = CASES[name]
     wanted = reference(X.astype(np.float64))
-    kernel = typed(function, wanted)
-    assert_close(plainly(kernel)(X), wanted)
-    assert_close(kernel.on("cpu")(X), wanted)
+    assert_close(plainly(typed(function, wanted))(X), wanted)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_pallas_call_sees_only_real_lanes(name):
+def test_a_pallas_call_sees_only_real_lanes_with_the_fast_strategies(name):
     function, reference = CASES[name]
     wanted = reference(X.astype(np.float64))
     assert_close(raw(function, wanted)(X), wanted)

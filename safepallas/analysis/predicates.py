@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-
 from functools import lru_cache
 
 from safepallas.analysis.linear import Linear, lane

@@ -41,7 +41,8 @@ class _Absent(Taint):
         return (
             f"a real lane of `{name}` would hold a value computed from the padding of {short}.",
             f"{where}, `{position}` comes from an absent lane of {short}{self._shortness()}.",
-            "Say what the padding holds with `load(other=)`, pick real lanes with `valid_shape`, or make the sizes agree.",
+            "Say what the padding holds with `load(other=)`, pick real lanes with `valid_shape`, "
+            "or make the sizes agree.",
         )
 
     def describe_decision(self, what: str, where: str) -> Sequence[str]:
@@ -81,7 +82,8 @@ class _Lost(_Absent):
         return (
             f"this would drop real data, where it met the absent lanes of {short}.",
             f"{where} lane {list(position)} lost its data at {origin.source.line}",
-            "Give the short operand a value there with `load(other=)`, choose between them with `where`, or make the sizes agree.",
+            "Give the short operand a value there with `load(other=)`, choose between them with `where`, "
+            "or make the sizes agree.",
         )
 
     def on_mark(self, op: Op, x: Atom, where: Atom) -> list[Atom]:

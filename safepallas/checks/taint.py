@@ -18,7 +18,7 @@ from safepallas.analysis.regions import Shadow, edges, inside, is_quiet, seen_th
 from safepallas.checks.faults import Checker, Fault, check
 from safepallas.errors import SafetyError
 from safepallas.ir.blocks import at_end, at_visit_end, block_start, place_blocks, sequential
-from safepallas.ir.dims import ELEMENTWISE, MOVES, signature
+from safepallas.ir.dims import ELEMENTWISE, MOVES, is_plain_scatter, signature
 from safepallas.ir.program import (
     BOOL,
     WRITES,
@@ -251,7 +251,7 @@ class Taint(Checker):
             return repack(lanes, op, given[0])
         count = moved_inputs(op) if op.name in MOVES or op.name == "gather" else 0
         found = [move(lanes, op, given[:count])] if count else []
-        if op.name == "scatter" and given[1] is False:
+        if is_plain_scatter(op) and given[1] is False:
             masks = lanes.mask(given[0], shape), op.inputs[1], lanes.mask(given[2], op.inputs[2].shape)
             return lanes.flag(self.b.append(replace(op, inputs=masks, outputs=(Var(shape, BOOL),)))[0])
         if op.name.startswith("scatter"):

@@ -81,8 +81,9 @@ class Builder:
         """Adds the op, unless values that equal its outputs exist. Returns the values to use."""
         if op.name in PURE or (op.name == "load" and op.view.buffer in self.constant_buffers and not op.params):
             if len(op.outputs) == 1 and op.name != "load" and (simpler := _simplify(op)) is not None:
-                arrays = {x for x in op.inputs if isinstance(x, Var) and x.shape}
-                if not (self.keeps_arrays and isinstance(simpler, Const) and arrays and op.name != "select"):
+                deciding = op.inputs[:1] if op.name == "select" else op.inputs
+                arrays = any(isinstance(x, Var) and x.shape for x in deciding)
+                if not (self.keeps_arrays and isinstance(simpler, Const) and arrays):
                     return (simpler,)
             key = (op.name, op.inputs, op.views, op.output.shape, op.output.dtype, tuple(op.params.items()))
             if key in self._known:

@@ -118,6 +118,11 @@ _RULES: dict[str, Callable[[Op], Signature]] = {
 }
 
 
+def is_plain_scatter(op: Op) -> bool:
+    """Whether the op is `.at[].set`, which only moves lanes. `.at[].apply` has the same name."""
+    return op.name == "scatter" and not getattr(op.params.get("update_jaxpr"), "eqns", None)
+
+
 def signature(op: Op) -> Signature:
     """How an op on values maps dimensions. One with no entry may mix every lane with every other."""
     return _RULES[op.name](op) if op.name in _RULES else _lockstep(op, lambda dim: True)

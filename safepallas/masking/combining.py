@@ -26,8 +26,9 @@ class Combining(Means):
         return self._finish(op, inputs, [self.of(x) for x in op.inputs])
 
     def refuse_unknown(self, op: Op, facts: Facts) -> None:
+        name, short = op.name.strip("`"), listing(sorted(facts.origins))
         self.refuse(
-            f"`{op.name.strip('`')}` gets absent lanes from {listing(sorted(facts.origins))}, and has no rule for them.",
+            f"`{name}` gets absent lanes from {short}, and has no rule for them.",
             "Say what they hold with `load(other=)`, or keep the axis whole.",
         )
 

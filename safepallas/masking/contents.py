@@ -93,7 +93,7 @@ def _key(view: View, along: Dims) -> Dims:
 
 class Contents:
     def __init__(self, lanes: Lanes, assumed: Summaries, lasting: set[Var]) -> None:
-        """A summary may name only `lasting` values. Those that masking makes are new in each run, so would never settle."""
+        """A summary may name only `lasting` values. Those that masking makes differ from run to run."""
         self.lanes, self.assumed, self._lasting = lanes, assumed, lasting
         self.known: dict[Buffer, dict[Dims, Predicate]] = {}
         """Extents that a whole store, on every path to here, has settled."""

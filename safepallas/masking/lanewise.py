@@ -69,7 +69,7 @@ class Lanewise(Accesses):
         return updates
 
     def _scanned(self, inputs: Sequence[Atom], given: Sequence[Facts]) -> Dims:
-        """A running total's last lane stays a total only beside other totals, and values that are the same all along."""
+        """A running total's last lane stays a total only beside other totals, and values that do not vary."""
         return frozenset(
             dim
             for dim in union(facts.scanned for facts in given)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from safepallas.analysis.predicates import Predicate, dims_of, prefix_dim, values_of
+from safepallas.analysis.predicates import Predicate, dims_of, parts_of, prefix_dim, values_of
 from safepallas.ir.program import INT, Atom, Const, Op, Shape, Var, const
 from safepallas.masking.facts import Count, Extents, Facts, real, union
 from safepallas.masking.lanewise import Lanewise
@@ -42,7 +42,7 @@ class Means(Lanewise):
             divisor = self._real_count(divisor, count)
         elif not given[1].widths:
             divisor = self._real_weight(divisor, count.present, count.shape)
-        averaged = frozenset(values_of(count.present))
+        averaged = union(frozenset(values_of(part)) for part in parts_of(count.present) if dims_of(part))
         return self.elementwise(op, (x, divisor), given, widths=frozenset(), averaged=averaged)
 
     def _real_count(self, divisor: Const, count: Count) -> Atom:

@@ -9,6 +9,7 @@ from jax.lax import GatherScatterMode
 
 from safepallas.analysis.predicates import Predicate, both, either, negation, prefix_dim
 from safepallas.errors import listing
+from safepallas.ir.dims import is_plain_scatter
 from safepallas.ir.numerics import identity
 from safepallas.ir.program import BOOL, INT, Atom, Op, Var, const
 from safepallas.masking.combining import Combining
@@ -63,6 +64,11 @@ class Masker(Combining):
     def on_top_k(self, op: Op, x: Atom) -> list[Atom]:
         b, facts, axis = self.b, self.of(op.inputs[0]), op.params["axis"]
         present = real(shortening(facts.extents, [axis]))
+        if present is not True and op.params.get("partition"):
+            self.refuse(
+                f"a partition takes the width for a count, and {listing(sorted(facts.origins))} has absent lanes.",
+                "Use `jnp.sort` or `lax.top_k`, or say what the lanes hold with `load(other=)`.",
+            )
         if present is True or prefix_dim(present) is not None:
             return self._ranked(op, self.copy(op, [self.neutral(x, present, "max")]), facts, False)
         # An absent lane could win a tie with a real one behind it, so this is a sort, read backwards.
@@ -72,8 +78,7 @@ class Masker(Combining):
 
     def _scatter(self, op: Op, x: Atom, indices: Atom, updates: Atom) -> list[Atom]:
         target, steering, new = given = [self.of(x) for x in op.inputs]
-        lanes, params, sets = self.lanes, dict(op.params), op.name == "scatter"
-        applies = params.get("update_jaxpr") is not None and params["update_jaxpr"].eqns  # `.at[].apply`
+        lanes, params = self.lanes, dict(op.params)
         windows = params["dimension_numbers"].update_window_dims
         batch = dict(enumerate(dim for dim in range(len(updates.shape)) if dim not in windows))
         aimed = negation(lanes.somewhere(negation(real(steering.extents)), indices.shape, [len(indices.shape) - 1]))
@@ -84,9 +89,9 @@ class Masker(Combining):
             indices = self.masked(indices, aimed, identity("min", indices.dtype), "a scatter skips absent indices")
         op, found = replace(op, params=params), target.extents
         present = both(real(new.extents), lanes.relabel(aimed, batch, updates.shape))
-        if not sets:
+        if op.name != "scatter":
             updates = self.neutral(updates, present, _KINDS[op.name[len("scatter_") :]])
-        elif (found or new.extents) and not applies:
+        elif (found or new.extents) and is_plain_scatter(op):
             masks = lanes.mask(real(found), x.shape), indices, lanes.mask(present, updates.shape)
             [moved] = self.b.append(replace(op, inputs=masks, outputs=(Var(x.shape, BOOL),)))
             found = {union(found) or frozenset(range(len(x.shape))): lanes.flag(moved)}

@@ -221,7 +221,8 @@ def _sort(im: Importer, eqn: Any, *operands: Atom) -> list[Atom]:
 
 @rule("top_k")
 def _top_k(im: Importer, eqn: Any, x: Atom) -> list[Atom]:
-    return _emit(im, eqn, "top_k", [x], axis=int(eqn.params["axis"]) % len(x.shape))
+    partition = im.within(eqn, "partition", "argpartition")
+    return _emit(im, eqn, "top_k", [x], axis=int(eqn.params["axis"]) % len(x.shape), partition=partition)
 
 
 @rule("dot_general")

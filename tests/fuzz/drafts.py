@@ -147,8 +147,6 @@ class _Drafter:
             return None
         draft.sizes["B"], kind = BINS, self.rng.choice(["add", "add", "max", "min"])
         draft.refs.append(Ref("o", self.rng.choice(["InOut", "GmemInOut"]), ("B",), "int32"))
-        if draft.refs[-1].kind == "GmemInOut":
-            draft.refs[-1].kind = "InOut" if not draft.block else "GmemInOut"
         bins, weight = numeric(v, dtype="int32").text, numeric(weight, dtype="int32")
         self.body.lines.append(f"o.at[{bins} % {BINS}].atomic_{kind}({weight.text})")
         return weight
@@ -174,9 +172,9 @@ class _Drafter:
 
     def _output(self):
         draft, rng = self.draft, self.rng
-        if draft.typed and rng.random() < 0.12 and any(v.exact and v.dims and not v.averaged for v in self.body.values):
-            if result := self._histogram():
-                return result
+        binnable = any(v.exact and v.dims and not v.averaged for v in self.body.values)
+        if draft.typed and rng.random() < 0.12 and binnable and (result := self._histogram()):
+            return result
         draft.refs.append(out := Ref("o", "Out", self.some(draft.sizes), ""))
         if draft.typed:
             draft.backwards = [axis for axis in draft.sequential if rng.random() < 0.15]
