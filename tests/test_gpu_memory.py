@@ -183,6 +183,17 @@ def test_tpu_copies_and_semaphores_run_as_plain_copies(way):
     np.testing.assert_array_equal(run(way, call, x), x + 1)
 
 
+@needs_compiler
+@pytest.mark.parametrize("dtype", ["float32", BF16, "int8", "bool"])
+def test_printing_compiles(dtype):
+    def body(x, out):
+        sp.debug_print("{} and {}", x[0], x[1])
+        out[...] = x[...]
+
+    x = np.ones(2, dtype)
+    assert "vprintf" in sp.gpu.compile_for_h100(sp.pallas_call(body, x).on("gpu"), x).ptx
+
+
 def test_printing_shows_scalars_and_each_lane_of_an_array(capsys):
     def body(x, out):
         sp.debug_print("first {}", x[0])

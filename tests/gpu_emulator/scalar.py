@@ -80,6 +80,7 @@ _INTEGER = {
     "add": np.add, "sub": np.subtract, "neg": np.negative, "abs": np.abs, "min": np.minimum, "max": np.maximum,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "rem": np.fmod,
     "div": lambda x, y: (x - np.fmod(x, y)) // y, "popc": lambda x: np.bitwise_count(x).astype(np.uint32),
+    "brev": lambda x: np.array([int(f"{n:0{8 * x.itemsize}b}"[::-1], 2) for n in x], x.dtype),
     "clz": lambda x: np.array([8 * x.itemsize - int(n).bit_length() for n in x], np.uint32),
 }  # fmt: skip
 
@@ -111,6 +112,9 @@ def compute(name, flags, types, *bits):
     if name in ("shl", "shr"):
         amount = np.minimum(bits[1] & 2**32 - 1, width).astype(dtype)
         return encode(x[0] << amount if name == "shl" else x[0] >> amount)
+    if name == "bfind":
+        length = np.array([int(n).bit_length() for n in x[0]])
+        return encode(np.where(length > 0, width - length if "shiftamt" in flags else length - 1, -1))
     words = [operand & 2**width - 1 for operand in bits]
     if name == "shf":
         amount, pair = words[2] & 31 if "wrap" in flags else np.minimum(words[2], 32), words[0] | words[1] << 32

@@ -87,7 +87,7 @@ class Plan(NamedTuple):
 
     @property
     def fits(self) -> bool:
-        return self.budget.total <= SHARED_BYTES
+        return self.budget.total < SHARED_BYTES  # Mosaic's kernels also declare one static byte
 
 
 def _lower(program: Program, choices: Choices) -> Plan:
@@ -122,7 +122,7 @@ def best_plan(program: Program) -> Plan:
 
 def require_fit(plan: Plan) -> None:
     if not plan.fits:
-        factor = 1 << (math.ceil(plan.budget.total / SHARED_BYTES) - 1).bit_length()
+        factor = 1 << (plan.budget.total // SHARED_BYTES).bit_length()
         how = ", for example with `kernel.replace(block=...)`" if plan.scheduled.typed else ""
         raise TargetError(
             f"`{plan.scheduled.name}` needs more shared memory than an H100 has.",
