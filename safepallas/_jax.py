@@ -123,11 +123,11 @@ def platform_of(arguments: Sequence[Any]) -> str:
         if isinstance(x, jax.Array) and x.committed:
             return next(iter(x.devices())).platform
     device = _config.default_device.value
-    return jax.default_backend() if device is None else getattr(device, "platform", device)
+    return jax.default_backend() if device is None else str(getattr(device, "platform", device))
 
 
 def array_type_like(inputs: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:
-    """The type of an array computed from `inputs`: under `shard_map`, it varies along each axis that any of them does."""
+    """The type of an array computed from `inputs`: under `shard_map`, it varies wherever any of them does."""
     varying = frozenset().union(*(x.manual_axis_type.varying for x in inputs))
     sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(*[None] * len(shape)))
     return jax.core.ShapedArray(
@@ -172,9 +172,26 @@ def axes_in_lockstep(ctx: Any) -> tuple[Any, ...]:
     from jax._src.lib.mlir import ir
 
     owner, context = ir.InsertionPoint.current.block.owner.operation, ctx.module_context.axis_context
-    if owner.name != "sdy.manual_computation" or not owner.parent or owner.parent.name != "func.func":
+    if owner.name != "sdy.manual_computation":
         return ()
-    return tuple(context.mesh.axis_names) if context.manual_axes == set(context.mesh.axis_names) else ()
+    names, own = context.mesh.axis_names, str(owner.attributes["manual_axes"])
+    return tuple(names) if all(f'"{name}"' in own for name in names) else ()
+
+
+def ref_handle(shape: tuple[int, ...], dtype: Any) -> Any:
+    """A ref to hand to an eager body. Outside a trace, JAX's own lacks the methods that a kernel's refs have."""
+
+    class Handle(_core.Ref):
+        def get(self, idx: Any = ()) -> Any:
+            return jax.ref.get(self, idx)
+
+        def swap(self, value: Any, idx: Any = ()) -> Any:
+            return jax.ref.swap(self, idx, value)
+
+        set = swap
+
+    ref = jax.new_ref(jax.numpy.zeros(shape, dtype))
+    return Handle(ref._aval, ref._refs)
 
 
 def evaluate(primitive: Any, *arrays: Any, **params: Any) -> Any:

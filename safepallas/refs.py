@@ -184,7 +184,10 @@ class Ref:
 
 
 _VALUE_METHODS = frozenset(
-    "T mT all any argmax argmin astype clip cumsum dot flatten max mean min prod ravel reshape squeeze std sum swapaxes transpose var view".split()  # noqa: SIM905
+    """
+    T mT all any argmax argmin astype clip cumsum dot flatten max mean min prod ravel reshape squeeze std sum swapaxes
+    transpose var view
+    """.split()  # noqa: SIM905
 )
 
 

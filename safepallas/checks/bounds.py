@@ -70,7 +70,8 @@ class Bounds(Checker):
 
         def describe(where: str, index: int, start: int, *entry: int) -> list[str]:
             details = [
-                f"{where} its index along {along} is {index}, which covers {start}:{start + block.size}, and `{name}` has {size}."
+                f"{where} its index along {along} is {index}, which covers {start}:{start + block.size}, "
+                f"and `{name}` has {size}."
             ]
             rest = iter(entry)
             for view in entries:
@@ -109,7 +110,8 @@ class Bounds(Checker):
 
         Lanes in `must_land` may not be outside at all. Others may, where a window that starts inside hangs over.
         """
-        spans, fits = [], TRUE
+        spans: list[Span] = []
+        fits: Atom = TRUE
         for dim, span in enumerate(view.spans):
             spans.append(span._replace(low=None, high=None))
             if (inside := inside_along(self.lanes, view, dim)) is True or 0 in view.shape:

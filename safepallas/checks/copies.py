@@ -87,13 +87,15 @@ class _Copies(Checker):
 
     def _unless_in_flight(self, op: Op, view: View, mask: Atom) -> None:
         name, used = view.buffer.name, both(self.lanes.truth(mask), inside(self.lanes, view))
+        use = "read" if op.name == "load" else "written"
         for (buffer, way, semaphores), shadow in self.flights.items():
             if buffer is view.buffer and (way == "to" or op.name != "load"):
 
                 def describe(where: str, way: str = way, semaphores: Buffer = semaphores) -> Sequence[str]:
                     return (
-                        f"`{name}` is {'read' if op.name == 'load' else 'written'} before the wait for a copy {way} it.",
-                        f"{where} a copy on `{semaphores.name}` may still be in flight: one starts at {self.starts[semaphores].source.line}",
+                        f"`{name}` is {use} before the wait for a copy {way} it.",
+                        f"{where} a copy on `{semaphores.name}` may still be in flight: "
+                        f"one starts at {self.starts[semaphores].source.line}",
                         "Wait first. Copies that share a semaphore land in any order, so wait for them all.",
                     )
 
@@ -128,7 +130,9 @@ class _Copies(Checker):
         b, semaphore, unit = self.b, self.view(op.view), " bytes" * (len(op.views) > 1)
 
         def describe(where: str, wanted: int, left: int) -> Sequence[str]:
-            detail = f"{where} it waits for {wanted}{unit}, and `{semaphore.buffer.name}` will only ever reach {wanted + left}."
+            detail = (
+                f"{where} it waits for {wanted}{unit}, and `{semaphore.buffer.name}` can only reach {wanted + left}."
+            )
             return (
                 "this wait can never end.",
                 detail,

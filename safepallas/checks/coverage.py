@@ -61,7 +61,8 @@ def _gap(program: Program, operand: Operand, many: Sequence[Boxes | None], error
             CoverageError(
                 f"part of `{name}` is never written.",
                 (operand if blocked else next(stores, operand)).source.line,
-                f"No program {'has a block that holds' if blocked else 'writes'} {describe_cell(name, cells.first(missed))}, and `{name}` has shape {operand.shape}.",
+                f"No program {'has a block that holds' if blocked else 'writes'} "
+                f"{describe_cell(name, cells.first(missed))}, and `{name}` has shape {operand.shape}.",
                 (f"Make the window reach every block, or make `{name}` an `InOut`." if program.typed else grid)
                 if blocked
                 else _remedy(program, name),
@@ -81,7 +82,8 @@ def _check_tail(program: Program, skeleton: Skeleton, operand: Operand, errors: 
                     f"the grid stops short of the last {size % block.size} elements of `{name}` along dimension {dim}.",
                     program.source.line,
                     f"It takes all {whole} whole blocks of {block.size}, and `{name}` has {size}.",
-                    f"Round the grid up with `pl.cdiv({size}, {block.size})`; the edge is masked for you. To drop the tail, slice the array first.",
+                    f"Round the grid up with `pl.cdiv({size}, {block.size})`; the edge is masked for you. "
+                    "To drop the tail, slice the array first.",
                 )
             )
 

@@ -79,7 +79,8 @@ def check_initialization(program: Program, errors: list[SafetyError]) -> Program
                     RaceError(
                         f"parallel programs pass data to each other through `{buffer.name}`.",
                         read.source.line,
-                        f"This reads what an earlier program stored, but programs along {', '.join(parallel)} may run in any order, each with its own scratch.",
+                        f"This reads what an earlier program stored, but programs along {', '.join(parallel)} "
+                        "may run in any order, each with its own scratch.",
                         f"Make those axes sequential with {remedy}, or store to `{buffer.name}` in every program.",
                     )
                 )

@@ -27,7 +27,8 @@ def check_stores_to_inputs(program: Program, errors: list[SafetyError]) -> None:
             )
         elif program.typed or not operand.table:
             if program.typed:
-                remedy = f"Annotate `{name}` as `{'Gmem' * (operand.buffer.space is Space.GLOBAL)}InOut`, or copy it to a `Scratch`."
+                kind = "GmemInOut" if operand.buffer.space is Space.GLOBAL else "InOut"
+                remedy = f"Annotate `{name}` as `{kind}`, or copy it to a `Scratch`."
             else:
                 remedy = "Store to an output that `input_output_aliases` ties to it, or copy it to a scratch."
             errors.append(RefTypeError(f"this stores to `{name}`, which is an input.", op.source.line, remedy))

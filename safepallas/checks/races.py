@@ -38,7 +38,7 @@ def _reorder(program: Program) -> str:
 
 
 def overlap(program: Program, operand: Operand, accesses: Sequence[tuple[str, Boxes]]) -> tuple[str, ...] | None:
-    """Describes two parallel programs that touch the same cell in ways that conflict: empty if none do, None if unknown."""
+    """Describes two parallel programs whose accesses to a cell conflict: empty if none do, None if unknown."""
     if not (cells := Cells(operand.shape, [boxes for _, boxes in accesses])).tractable:
         return None
     # A cell's owners are all one if their variance is zero.
@@ -78,7 +78,8 @@ def revisit(program: Program, operand: Operand, boxes: Boxes) -> tuple[str, ...]
     name, cell = operand.buffer.name, [(start, start + size) for start, size in zip(boxes.starts[later], boxes.sizes)]
     return (
         f"a block of `{name}` is revisited out of turn.",
-        f"{describe_cell(name, cell)} is written back after {_name(program, boxes.ids[earlier])}, and {_name(program, boxes.ids[later])} comes back to it.",
+        f"{describe_cell(name, cell)} is written back after {_name(program, boxes.ids[earlier])}, "
+        f"and {_name(program, boxes.ids[later])} comes back to it.",
         _reorder(program),
     )
 

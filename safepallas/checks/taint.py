@@ -49,7 +49,8 @@ def reachable(program: Program, seeds: Iterable[object]) -> set[object]:
         if not op.regions and not is_quiet(op):
             for thing in (*op.uses(), *([op.view.buffer] if op.name == "load" else [])):
                 feeds[thing] += [op.view.buffer] if op.name in WRITES else op.outputs
-    found, todo = set(), list(seeds)
+    found: set[object] = set()
+    todo = list(seeds)
     while todo:
         if (thing := todo.pop()) not in found:
             found.add(thing)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -141,10 +141,10 @@ class Builder:
         return op.inputs[0] if op and op.name == "not" else self.apply("not", x)
 
     def all_of(self, *conditions: Atom) -> Atom:
-        return reduce(lambda x, y: self.apply("and", x, y), conditions, TRUE)
+        return reduce(partial(self.apply, "and"), (TRUE, *conditions))
 
     def any_of(self, *conditions: Atom) -> Atom:
-        return reduce(lambda x, y: self.apply("or", x, y), conditions, FALSE)
+        return reduce(partial(self.apply, "or"), (FALSE, *conditions))
 
     def select(self, condition: Atom, yes: Value, no: Value, **params: Any) -> Atom:
         return self.apply("select", condition, yes, no, **params)

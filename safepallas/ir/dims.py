@@ -82,7 +82,7 @@ def _dot(op: Op) -> Signature:
 
 
 def _gather(op: Op) -> Signature:
-    (x, indices), numbers, shape = op.inputs, op.params["dimension_numbers"], op.output.shape
+    x, numbers, shape = op.inputs[0], op.params["dimension_numbers"], op.output.shape
     batch = [dim for dim in range(len(shape)) if dim not in numbers.offset_dims]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     windows = dict(zip((dim for dim in range(len(x.shape)) if dim not in dropped), numbers.offset_dims))

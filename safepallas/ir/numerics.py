@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from safepallas.ir.program import Const, Shape, const
+from safepallas.ir.program import BOOL, Const, Shape, const
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
@@ -81,7 +81,7 @@ COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "an
 
 
 def _extreme(dtype: np.dtype, sign: int) -> Any:
-    if dtype == bool:
+    if dtype == BOOL:
         return sign > 0
     if is_int(dtype):
         return jnp.iinfo(dtype).max if sign > 0 else jnp.iinfo(dtype).min

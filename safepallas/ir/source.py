@@ -49,7 +49,7 @@ class Source:
         if self.origin is None or isinstance(self.origin, Line):
             return self.origin
         own = _first_user_line((frame.file_name, frame.line_num, frame.function_name) for frame in self.origin.frames)
-        return own or (self.enclosing and self.enclosing.line)  # JAX cuts some tracebacks short
+        return own or (self.enclosing.line if self.enclosing else None)  # JAX cuts some tracebacks short
 
     def inside(self, *functions: str) -> bool:
         """Whether one of these functions of JAX made the operation."""

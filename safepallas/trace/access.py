@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from safepallas.errors import OutOfBoundsError, RefTypeError, ShapeError
 from safepallas.ir.numerics import is_float, is_int
-from safepallas.ir.program import Buffer, Shape
+from safepallas.ir.program import BOOL, Buffer, Shape
 from safepallas.ir.source import calling_line
 from safepallas.trace.primitives import access_p
 
@@ -131,7 +131,7 @@ def _new_dims(layer: Layer) -> list[int]:
 
 
 def positions_of(layers: Sequence[Layer], rank: int) -> list[tuple[Any, tuple[int, ...]]]:
-    """For each dimension of the buffer, the positions that a view takes, and the view's dimensions that they run along."""
+    """For each dimension of the buffer, the positions that a view takes, and its dimensions that they run along."""
     windows: dict[int, tuple[Any, int]] = dict.fromkeys(range(rank), (0, 1))
     picks: dict[int, Any] = {}
     for layer in layers:
@@ -159,9 +159,12 @@ def storable(name: str, value: Any, dtype: np.dtype) -> Any:
     own = jax.typeof(value) if not isinstance(value, int) or isinstance(value, bool) else jax.typeof(0)
     number = isinstance(value, int | float)
     exact = (
-        number and not is_float(dtype) and np.isfinite(float(value)) and float(np.array(value).astype(dtype)) == value
+        isinstance(value, int | float)
+        and not is_float(dtype)
+        and np.isfinite(float(value))
+        and float(np.array(value).astype(dtype)) == value
     )
-    weak = own.weak_type and not number and is_int(own.dtype) and dtype != bool
+    weak = own.weak_type and not number and is_int(own.dtype) and dtype != BOOL
     same_kind = is_float(dtype) and (number or (is_float(own.dtype) and (own.dtype.kind != "c" or dtype.kind == "c")))
     if not (exact or weak or same_kind or (own.dtype == dtype and not number)):
         remedy = f"Stores cast between floats only. Write `.astype({name}.dtype)`, or change the ref's dtype."
@@ -188,13 +191,13 @@ def access(
 ) -> Any:
     """Accesses a typed kernel's `buffer`, or else a `raw` ref. `kind` is "load", "store", "swap" or an atomic's."""
     name, dtype = (buffer.name, buffer.dtype) if buffer else ("the ref", raw.dtype)
-    if mask is not None and jnp.result_type(mask) != bool:
+    if mask is not None and jnp.result_type(mask) != BOOL:
         raise RefTypeError(
             f"a mask for `{name}` must be bool, and this one is {jnp.result_type(mask)}.",
             calling_line(),
             "Compare it: `mask != 0`.",
         )
-    if (kind in ("and", "or", "xor") and is_float(dtype)) or (kind == "sum" and dtype == bool):
+    if (kind in ("and", "or", "xor") and is_float(dtype)) or (kind == "sum" and dtype == BOOL):
         raise RefTypeError(
             f"this atomic is not defined for `{name}`, which holds {dtype}.", calling_line(), "Use an integer ref."
         )

@@ -122,7 +122,7 @@ def _counts_up(test: Any, body: Any, body_consts: int, test_inputs: Sequence[Any
     if eqn.primitive.name != "lt" or eqn.invars[0] is not test.invars[first] or eqn.outvars[0] is not test.outvars[0]:
         return None
     if isinstance(limit := eqn.invars[1], Literal):
-        return const(limit.val, limit.aval.dtype)
+        return const(limit.val, carries[0].aval.dtype)
     place = test.invars.index(limit)
     return test_inputs[place] if place < first or body.outvars[place - first] is carries[place - first] else None
 

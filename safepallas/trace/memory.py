@@ -41,7 +41,7 @@ def as_index(b: Builder, index: Atom | int) -> Atom:
     return b.convert(index, INT)
 
 
-def _position(b: Builder, index: Atom | int, size: int) -> Atom:
+def _position(b: Builder, index: Any, size: int) -> Atom:
     """A static negative index counts from the end."""
     index = as_index(b, index)
     return b.add(index, size) if isinstance(index, Const) and -size <= index.value < 0 else index
@@ -100,7 +100,8 @@ def refuse_transform(name: str, line: Any) -> RefTypeError:
     return RefTypeError(
         f"`{name}` is in global memory, where a ref can only be indexed: not transposed, reshaped or bitcast.",
         line,
-        f"Load a window and transform the value, as in `{name}[rows, columns].T`, or transform the array before the call.",
+        f"Load a window and transform the value, as in `{name}[rows, columns].T`, "
+        "or transform the array before the call.",
     )
 
 
@@ -214,7 +215,7 @@ def _run_scoped(im: Importer, eqn: Any, *inputs: Any) -> list[Any]:
 def _new_ref(im: Importer, eqn: Any, *value: Atom) -> Buffer:
     view = im.b.alloc(buffer_for("a new ref", eqn.outvars[0].aval, im.b.source))
     if value:
-        im.b.store(view, *value)
+        im.b.store(view, value[0])
     return view.buffer
 
 

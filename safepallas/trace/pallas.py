@@ -31,7 +31,8 @@ def _block_dim(im: Importer, kind: Any, index: Any) -> BlockDim:
 
 def _axes(im: Importer, eqn: Any, source: Source) -> list[Operand]:
     """Adds the grid's axes to the importer. Returns a table for each traced size."""
-    mapping, tables = eqn.params["grid_mapping"], []
+    mapping = eqn.params["grid_mapping"]
+    tables: list[Operand] = []
     semantics = getattr(eqn.params["compiler_params"], "dimension_semantics", None) or ["arbitrary"] * len(mapping.grid)
     if len(semantics) != len(mapping.grid):
         raise ShapeError(

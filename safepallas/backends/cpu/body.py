@@ -96,7 +96,7 @@ class Body(Emitter):
     def _rows(
         self, view: View, spans: Sequence[tuple[Any, int | None, int]]
     ) -> tuple[Array, tuple[int, ...], tuple[int, ...]] | None:
-        """For a gather of plain windows: the start of each, and which dimensions of the lanes and array are not windows."""
+        """For a gather of plain windows: their starts, the lanes' window dimensions, and the array's others."""
         if not view.gather_shape or not self._is_box(
             View(view.buffer, tuple(s for s in view.spans if s.size is not None))
         ):
@@ -129,7 +129,7 @@ class Body(Emitter):
         masked = not is_const(op.inputs[0], True)
         if self._is_box(view):
             starts, sizes = [start for start, _, _ in spans], [size or 1 for _, size, _ in spans]
-            old = window(array, starts, sizes).reshape(view.shape) if masked or kind else None
+            old = window(array, starts, sizes).reshape(view.shape) if masked or kind else value
             value = self._combine(kind, old, value) if kind else value
             self.held[view.buffer] = with_window(
                 array, starts, jnp.reshape(lax.select(mask, value, old) if masked else value, sizes)

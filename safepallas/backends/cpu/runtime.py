@@ -19,7 +19,7 @@ from safepallas.backends.emitter import Array
 from safepallas.ir.program import INT, Axis, Buffer, Operand, Program, walk
 from safepallas.ir.prune import computing, needed
 
-SMALL_STEP = 2**13
+SMALL_STEP = 2**15
 """A program whose largest value has fewer lanes than this spends more time being started than working."""
 
 
@@ -177,23 +177,16 @@ class Runtime(Body):
 
     def _suits_vmap(self, axis: Axis, level: int) -> bool:
         program = self.program
-        if not (self.vectorize and axis.parallel and axis.size) or self.lanes_in_use > SMALL_STEP:
+        if not (self.vectorize and axis.parallel and axis.size) or set(self.changed_by(program.body)) - {RECORD}:
             return False
-        if set(self.changed_by(program.body)) - {RECORD} or any(
-            self._dim_along(o, axis) is None for o in program.outputs
-        ):
+        if self.lanes_in_use > SMALL_STEP or self.lanes_in_use * axis.size > memory_budget(program):
             return False
-        if any(
-            self.depths[o.buffer] <= level for o in program.outputs
-        ) or self.lanes_in_use * axis.size > memory_budget(program):
+        if any(self._dim_along(o, axis) is None or self.depths[o.buffer] <= level for o in program.outputs):
             return False
-        # Under `vmap`, a branch that differs between programs runs both ways, so skipped steps would cost as much as any.
-        heavy = [
-            op
-            for op in walk(program.body)
-            if op.regions and any(inner.name in ("dot", "loop", "while") for inner in walk([op]))
-        ]
-        deciding = [x for op in heavy for x in op.inputs]
+        # Under `vmap` a branch that differs between programs runs both ways. That is allowed where ids alone decide
+        # it, but steps that data skips must stay free.
+        heavy = (op for op in walk(program.body) if any(inner.name in ("dot", "loop", "while") for inner in walk([op])))
+        deciding = [x for op in heavy if op.regions for x in op.inputs if self.scalars.ids(x) is None]
         used: set[Any] = {*deciding, *(x for op in needed(program.body, lambda op: False, deciding) for x in op.uses())}
         return axis.id not in used
 

@@ -103,7 +103,7 @@ def _widen_all(program: Program, most_lanes: float) -> Program:
 
 
 def widen(program: Program) -> Program:
-    """Widens every axis that can be, innermost first: to the whole array if no loop is then left, else to fit the cache."""
+    """Widens every axis that can be: to the whole array if no loop is then left, and else to fit the cache."""
     whole = _widen_all(program, math.inf)
     looping = any(axis.size != 1 for axis in whole.axes) or any(op.name in ("loop", "while") for op in walk(whole.body))
     return _widen_all(program, IN_CACHE) if looping else whole
