@@ -178,20 +178,25 @@ def axes_in_lockstep(ctx: Any) -> tuple[Any, ...]:
     return tuple(names) if all(f'"{name}"' in own for name in names) else ()
 
 
+class _Handle(_core.Ref):
+    """Outside a trace, JAX's own ref lacks the methods that a kernel's refs have."""
+
+    def get(self, idx: Any = ()) -> Any:
+        return jax.ref.get(self, idx)
+
+    def swap(self, value: Any, idx: Any = ()) -> Any:
+        return jax.ref.swap(self, idx, value)
+
+    set = swap
+
+
+_core.pytype_aval_mappings[_Handle] = _core.pytype_aval_mappings[_core.Ref]
+
+
 def ref_handle(shape: tuple[int, ...], dtype: Any) -> Any:
-    """A ref to hand to an eager body. Outside a trace, JAX's own lacks the methods that a kernel's refs have."""
-
-    class Handle(_core.Ref):
-        def get(self, idx: Any = ()) -> Any:
-            return jax.ref.get(self, idx)
-
-        def swap(self, value: Any, idx: Any = ()) -> Any:
-            return jax.ref.swap(self, idx, value)
-
-        set = swap
-
+    """A ref to hand to an eager body."""
     ref = jax.new_ref(jax.numpy.zeros(shape, dtype))
-    return Handle(ref._aval, ref._refs)
+    return _Handle(ref._aval, ref._refs)
 
 
 def evaluate(primitive: Any, *arrays: Any, **params: Any) -> Any:

@@ -94,6 +94,22 @@ def test_an_eager_run_follows_windows_lists_and_steps():
     assert_close(bag.eagerly(1, rows, x), x[rows[2:]].sum(0))
 
 
+def test_an_eager_run_follows_a_window_that_gathers_from_a_table():
+    @sp.safe_kernel(block={"J": None}, window={"x": {"R": lambda J, rows: rows[J + jnp.arange(2)].sum()}})
+    def take(rows: Int[SmemIn, "J+1"], x: Float[In, "R"], scale: Float[In, "J"], o: Float[Out, "J"]):
+        o[...] = x[...] * scale[...]
+
+    assert_close(take.eagerly(np.int32([1, 2, 0]), x := numbers(4), np.float32([1, 2])), [x[3], 2 * x[2]])
+
+
+def test_an_eager_run_names_what_it_cannot_do():
+    def body(x, o):
+        sp.run_scoped(lambda spare: o.set(x[...]), pltpu.VMEM((8,), np.float32))
+
+    with refused(sp.TargetError, "`run_scoped`", "debug_print", at="sp.run_scoped"):
+        sp.pallas_call(body, jax.ShapeDtypeStruct((8,), np.float32)).eagerly(numbers(8))
+
+
 def test_an_eager_atomic_counts_duplicates_and_skips_absent_indices():
     @sp.safe_kernel(block={"N": 4}, init={"counts": 0})
     def histogram(x: Int[In, "N"], counts: Int32[GmemOut, "3"]):
@@ -108,11 +124,11 @@ def test_a_pallas_call_runs_eagerly():
     def body(scale, x, o, acc):
         @sp.when(sp.program_id(0) == 0)
         def _():
-            acc[...] = jnp.zeros_like(acc)
+            acc.set(jnp.zeros_like(acc))
 
         acc[...] += x[...].sum(0) * scale[0]
         seen.append((int(sp.program_id(0)), int(sp.num_programs(0)), float(acc[1])))
-        sp.store(o.at[:], acc[...])
+        sp.store(o.at[:], acc.get())
 
     specs = [sp.BlockSpec((2, 3), lambda i, _: (i, 0))], sp.BlockSpec((3,), lambda i, _: (0,))
     grid = pltpu.PrefetchScalarGridSpec(1, (jnp.int32(2),), *specs, [pltpu.VMEM((3,), np.float32)])

@@ -343,19 +343,25 @@ def test_a_symbolic_batch_is_exported_through_vmap():
     assert_close(exported.call(A, numbers(3, 130)), numbers(3, 130) @ A.T, 1e-4)
 
 
+@pytest.fixture
+def x64():
+    """`jax.enable_x64` holds for one thread, and the interpreters' callbacks run on others."""
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
 @every_target
 @both_takes
-def test_32_bit_kernels_work_in_x64_mode(take, target):
-    with jax.enable_x64(True):
-        assert_reports_only_bad_rows(TRANSFORMS["vmap"](take.on(target)))
+def test_32_bit_kernels_work_in_x64_mode(take, target, x64):
+    assert_reports_only_bad_rows(TRANSFORMS["vmap"](take.on(target)))
 
 
 @pytest.mark.parametrize("matvec", [typed_matvec, raw_matvec(dtype=np.float64)], ids=["typed", "pallas_call"])
 @pytest.mark.parametrize("target", ["cpu", *["gpu-interpret"] * HAS_GPU_TARGET])
-def test_64_bit_kernels_keep_their_precision(matvec, target):
+def test_64_bit_kernels_keep_their_precision(matvec, target, x64):
     a, v = numbers(11, 130, dtype=np.float64), numbers(2, 130, dtype=np.float64)
-    with jax.enable_x64(True):
-        assert_close(jax.jit(jax.vmap(matvec.on(target), (None, 0)))(a, v), v @ a.T, 1e-13)
+    assert_close(jax.jit(jax.vmap(matvec.on(target), (None, 0)))(a, v), v @ a.T, 1e-13)
 
 
 @both_matvecs

@@ -73,7 +73,7 @@ class Stepper(Body):
         self.where = ""
 
     def handle(self, buffer: Buffer) -> Any:
-        ref = jax.new_ref(jnp.zeros(buffer.shape, buffer.dtype))
+        ref = _jax.ref_handle(buffer.shape, buffer.dtype)
         self.handles[id(ref)] = ref, buffer
         return ref
 
@@ -143,6 +143,7 @@ class Stepper(Body):
     # The ops around the body
 
     def on_load(self, op: Op, mask: Any) -> Any:
+        self.held[op.view.buffer] = jax.device_put(self.held[op.view.buffer])
         real = self.real[op.view.buffer] if op.view.is_whole and op.view.buffer in self.real else True
         return self.absence.note(super().on_load(op, mask), real & np.asarray(mask))
 
