@@ -52,9 +52,9 @@ def reachable(program: Program, seeds: Iterable[object]) -> set[object]:
     found: set[object] = set()
     todo = list(seeds)
     while todo:
-        if (thing := todo.pop()) not in found:
-            found.add(thing)
-            todo += feeds[thing]
+        if (reached := todo.pop()) not in found:
+            found.add(reached)
+            todo += feeds[reached]
     return found
 
 

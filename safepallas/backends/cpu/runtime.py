@@ -19,7 +19,7 @@ from safepallas.backends.emitter import Array
 from safepallas.ir.program import INT, Axis, Buffer, Operand, Program, walk
 from safepallas.ir.prune import computing, needed
 
-SMALL_STEP = 2**15
+SMALL_STEP = 2**13
 """A program whose largest value has fewer lanes than this spends more time being started than working."""
 
 
@@ -183,10 +183,9 @@ class Runtime(Body):
             return False
         if any(self._dim_along(o, axis) is None or self.depths[o.buffer] <= level for o in program.outputs):
             return False
-        # Under `vmap` a branch that differs between programs runs both ways. That is allowed where ids alone decide
-        # it, but steps that data skips must stay free.
+        # Under `vmap` a branch that differs between programs runs both ways, so skipped steps would not be free.
         heavy = (op for op in walk(program.body) if any(inner.name in ("dot", "loop", "while") for inner in walk([op])))
-        deciding = [x for op in heavy if op.regions for x in op.inputs if self.scalars.ids(x) is None]
+        deciding = [x for op in heavy if op.regions for x in op.inputs]
         used: set[Any] = {*deciding, *(x for op in needed(program.body, lambda op: False, deciding) for x in op.uses())}
         return axis.id not in used
 
