@@ -65,11 +65,8 @@ def _ref_parameter(name: str, hint: Any, line: Line | None) -> Parameter:
     [hint, *others] = [option for option in options if option is not type(None)]
     is_array = isinstance(hint, type) and issubclass(hint, jaxtyping.AbstractArray)
     if others or not (is_array and isinstance(hint.array_type, type) and issubclass(hint.array_type, Ref)):
-        found = (
-            "has no annotation"
-            if hint is inspect.Parameter.empty
-            else f"is annotated `{getattr(hint, '__name__', hint)}`"
-        )
+        shown = re.sub(r"\b(?:\w+\.)+(?=\w)", "", str(getattr(hint, "__name__", hint)))  # some versions add modules
+        found = "has no annotation" if hint is inspect.Parameter.empty else f"is annotated `{shown}`"
         remedy = (
             f'Write a ref type with its shape, such as `{name}: Float[In, "M N"]`, or put a static parameter after `*`.'
         )
