@@ -5,13 +5,13 @@ import pytest
 from fuzz.drafts import draw
 from fuzz.trials import Trial
 
-FOUND = [40, 54, 56, 161, 407]
+FOUND = [40, 54, 56, 161, 407, 1070]
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_kernel_matches_numpy_in_any_order_and_with_any_garbage(seed):
     trial = Trial(draw(seed))
-    for way in ("cpu", "shuffled"):
+    for way in ("chunked" if seed % 2 else "cpu", "shuffled"):
         trial.run(way)
 
 

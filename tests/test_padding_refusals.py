@@ -246,6 +246,11 @@ def test_a_mean_may_not_count_a_fill(fill):
         typed(lambda x: jnp.exp(fill(x)).var(), X[:5])
 
 
+def test_a_mean_may_use_a_fill_in_lanes_that_another_operand_makes_real():
+    wanted = (numbers(6) + np.append(numbers(3), [1, 1, 1])).mean()
+    assert_close(paired(lambda x, y: (x[...] + y.load(other=1.0)).mean(), 6, 3), wanted)
+
+
 def test_a_mean_may_not_count_a_fill_that_went_through_memory():
     with refused(sp.PaddingError, "count the fill", at=".mean()"):
         typed(lambda x: lax.fori_loop(0, 2, lambda i, v: v * 2, x.load(other=0.0)).mean(), X[:5])

@@ -32,9 +32,9 @@ def _other_sizes(program: Program) -> set[int]:
 def _scales_by(op: Op, number: int, widths: frozenset[int]) -> int | None:
     """The width that the op divides by, if input `number` is that width or its reciprocal."""
     x = op.inputs[number]
-    if not isinstance(x, Const) or not float(x.value) or not math.isfinite(x.value):
+    if not isinstance(x, Const) or not (value := float(x.value.real)) or not math.isfinite(value):
         return None
-    divisor = float(x.value) if op.name == "div" and number else 1 / float(x.value) if op.name == "mul" else 0
+    divisor = value if op.name == "div" and number else 1 / value if op.name == "mul" else 0
     return next((width for width in widths if width > 1 and math.isclose(divisor, width, rel_tol=2**-8)), None)
 
 
@@ -62,7 +62,7 @@ def _counted_width(program: Program, op: Op, facts: Mapping[Var, Facts]) -> str 
         counts = op.name == "add" and any(update.old is other for update in of(other).updates.values())
         if number in moving and (counts or is_float(x.dtype)):
             return f"The {x.value} here comes from the block's width."
-        if counts and float(x.value) in plain and _is_stored(program, op):
+        if counts and float(x.value.real) in plain and _is_stored(program, op):
             return f"This adds the block's width, {x.value}, to a count."
     return None
 

@@ -106,12 +106,13 @@ class Combining(Means):
             shared = {dim: labels[side].index(one) for dim, one in enumerate(labels[other]) if one in labels[side]}
             # The other operand's absent lanes are masked here too, since zero times infinity is NaN.
             theirs = replace(given[other], extents=self._remaining(own[other], shared, operands[other].shape, x.shape))
-            x = self.mark_lost(x, self.dropped(given[side], theirs), [theirs])
+            x = self.mark_lost(x, self.dropped(given[side], theirs, x.shape), [theirs])
             masked.append(self.neutral(x, both(real(own[side]), real(theirs.extents)), "sum"))
             widths |= {x.shape[dim] for dim in union(own[side]) if dim in contracted[side]}
         [out] = self._finish(op, masked, given, widths=widths)
         sides = [self._along_batch(op, side) for side in range(2)]
-        return [self.mark_lost(out, either(self.dropped(*sides), self.dropped(*sides[::-1])), sides)]
+        lost = either(self.dropped(sides[0], sides[1], out.shape), self.dropped(sides[1], sides[0], out.shape))
+        return [self.mark_lost(out, lost, sides)]
 
     def _along_batch(self, op: Op, side: int) -> Facts:
         """One operand of a contraction as its result sees it, along the dimensions that both operands keep."""

@@ -9,7 +9,7 @@ from typing import Any
 from safepallas.analysis.moves import move, moved_inputs, repack, reshape_groups
 from safepallas.analysis.predicates import Predicate, both, dims_of, either, implies, negation, parts_of, values_of
 from safepallas.ir.dims import ELEMENTWISE, MOVES, signature
-from safepallas.ir.program import Atom, Op, Var, View
+from safepallas.ir.program import Atom, Op, Shape, Var, View
 from safepallas.masking.accesses import Accesses
 from safepallas.masking.facts import NO_DIMS, Dims, Extents, Facts, Update, extents, meet, real, renumber, union
 
@@ -36,7 +36,7 @@ class Lanewise(Accesses):
 
     # Elementwise
 
-    def dropped(self, facts: Facts, by: Facts) -> Predicate:
+    def dropped(self, facts: Facts, by: Facts, shape: Shape) -> Predicate:
         """The lanes of data in `facts` that are lost by meeting the absent lanes of `by`."""
         lost = []
         for along, p in by.extents.items() if facts.data is not False else ():
@@ -44,7 +44,8 @@ class Lanewise(Accesses):
             looped = any(self.lanes.scalars.ids(var) is None for var in values_of(p))
             akin = NO_DIMS in facts.extents or (facts.origins & by.origins and not looped)
             if along & facts.data_dims or (not along and akin):
-                lost.append(both(facts.data, negation(p)))
+                # Data that is broadcast survives if any of its copies does.
+                lost.append(both(facts.data, negation(self.lanes.somewhere(p, shape, along - facts.data_dims))))
         return either(*lost)
 
     def mark_lost(self, x: Atom, lost: Predicate, short: Iterable[Facts]) -> Atom:
@@ -101,7 +102,7 @@ class Lanewise(Accesses):
         outputs, shape = self.copy(op, inputs), op.output.shape
         found = {along: self.lanes.bounded(p, shape) for along, p in meet(*(facts.extents for facts in given)).items()}
         if found:
-            lost = either(*(self.dropped(one, other) for one in given for other in given if one is not other))
+            lost = either(*(self.dropped(one, other, shape) for one in given for other in given if one is not other))
             outputs = [self.mark_lost(x, lost, given) for x in outputs]
         scanned = self._scanned(inputs, given)
         for facts in given:
@@ -112,7 +113,7 @@ class Lanewise(Accesses):
             data=self.lanes.bounded(both(either(*(facts.data for facts in given)), real(found)), shape),
             data_dims=union(facts.data_dims for facts in given if facts.data is not False),
             origins=union(facts.origins for facts in given),
-            filled=union(facts.filled for facts in given),
+            filled=union(f.filled for f in given) - union(union(f.extents) - f.filled for f in given),
             scanned=scanned,
             updates=self._updates(inputs, given),
             count=given[0].count if op.name == "convert" else None,
@@ -166,7 +167,8 @@ class Lanewise(Accesses):
         condition, *branches = given = self.operands(op)
         if not any(facts.extents for facts in branches):
             return self.elementwise(op, inputs, given)
-        truth, cured, filled = self.lanes.truth(inputs[0]), {}, set()
+        truth, filled = self.lanes.truth(inputs[0]), NO_DIMS
+        cured: dict[Predicate, Predicate] = {}
         for number, picked in ((1, truth), (2, negation(truth))):
             facts = given[number]
             fills = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import permutations
 
 from jax.lax import GatherScatterMode
 
@@ -57,7 +58,7 @@ class Masker(Combining):
                 "lanes.",
                 "Keep the axis whole, or sort and index with `valid_shape`; `jnp.mean` counts real lanes by itself.",
             )
-        lost = either(*(self.dropped(one, other) for one in given for other in given if one is not other))
+        lost = either(*(self.dropped(one, other, op.output.shape) for one, other in permutations(given, 2)))
         operands = (self.mark_lost(operands[0], lost, given), *operands[1:])
         return self._ranked(op, self._sorted(operands, present, axis, op.params["keys"], flipped), facts, flipped)
 

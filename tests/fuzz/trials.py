@@ -123,24 +123,33 @@ def _backwards(program):
     return rewriter.result(axes=axes)
 
 
-def _shuffled(kernel, arguments):
-    """The plain loop with its parallel programs in another order, and finite garbage in place of the usual."""
+def _run(kernel, arguments, change, plain):
     launch, arrays = kernel.prepared(tuple(arguments), {})
-    program, rng = _backwards(plan(launch.program, on_device=False).program), np.random.default_rng(0)
-    garbage = lambda shape, dtype: jnp.asarray(rng.integers(-99, 99, shape) * rng.integers(2, size=shape)).astype(dtype)
-
-    def run(*arrays):
-        return cpu.run(program, [*launch.before(*arrays), *program.constants], plain=True)
-
-    with mock.patch.object(cpu.body, "hostile", garbage), mock.patch.object(cpu.runtime, "hostile", garbage):
-        [output], record = jax.jit(run)(*arrays)
+    program = change(plan(launch.program, on_device=False).program)
+    run = jax.jit(lambda *arrays: cpu.run(program, [*launch.before(*arrays), *program.constants], plain=plain))
+    [output], record = run(*arrays)
     assert record is None or record[0] == NO_FAULT
     return output
+
+
+def _shuffled(kernel, arguments):
+    """The plain loop with its parallel programs in another order, and finite garbage in place of the usual."""
+    rng = np.random.default_rng(0)
+    garbage = lambda shape, dtype: jnp.asarray(rng.integers(-99, 99, shape) * rng.integers(2, size=shape)).astype(dtype)
+    with mock.patch.object(cpu.body, "hostile", garbage), mock.patch.object(cpu.runtime, "hostile", garbage):
+        return _run(kernel, arguments, _backwards, plain=True)
+
+
+def _chunked(kernel, arguments):
+    """The fast strategies with so small a cache that they cut these arrays into chunks, as they do large ones."""
+    with mock.patch.object(cpu.widening, "IN_CACHE", 12):
+        return _run(kernel, arguments, lambda program: program, plain=False)
 
 
 WAYS = {
     "plain": lambda kernel, arguments: plainly(kernel)(*arguments),
     "cpu": lambda kernel, arguments: kernel.on("cpu")(*arguments),
+    "chunked": _chunked,
     "shuffled": _shuffled,
     "tpu-interpret": lambda kernel, arguments: kernel.on("tpu-interpret")(*arguments),
     "gpu-interpret": lambda kernel, arguments: kernel.on("gpu-interpret")(*arguments),

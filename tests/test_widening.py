@@ -6,24 +6,12 @@ import pytest
 from helpers import assert_close, numbers
 from jax import lax
 from jaxtyping import Float
-from kernels import CASES
 
 import safepallas as sp
 from safepallas import In, Out, Scratch
-from safepallas.backends.cpu.widening import widen
-from safepallas.plan import plan
 
 X = numbers(19)
 BLOCKS = X[:8], X[8:16], X[16:]
-
-
-@pytest.mark.parametrize(
-    "name", ["axpy", "in_place", "exp_row_sum", "int_column_max", "softmax", "matmul", "transpose"]
-)
-def test_pointwise_and_reducing_kernels_become_one_program(name):
-    case = CASES[name]
-    launch, _ = case.kernel.prepared(tuple(case.arguments(case.sizes("ragged"))), {})
-    assert launch.program.size > 1 and widen(plan(launch.program, on_device=False).program).size == 1
 
 
 @pytest.mark.parametrize(
