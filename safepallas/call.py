@@ -45,7 +45,7 @@ def _ref_names(kernel: Callable[..., None], refs: Sequence[Any], named: Mapping[
 
 
 def _key_words(*arrays: Any) -> list[Any]:
-    return [jax.random.key_data(x) if _jax.is_key(x.dtype) else x for x in arrays]
+    return [jax.random.key_data(x) if _jax.tpu_key_kind(x.dtype) else x for x in arrays]
 
 
 class PallasCall:
@@ -182,7 +182,9 @@ class PallasCall:
     def explain(self, *args: Any, target: str | None = None, chip: str | None = None) -> Report:
         """The grid, edges, derived masks, run-time checks and memory of a call. It takes what `lower` takes."""
         own = self._chosen_target() or Target.of(jax.default_backend())
-        return explain(self._understood(self.prepared(args, {})[0]).program, Target(target or own.name, chip or own.chip))
+        return explain(
+            self._understood(self.prepared(args, {})[0]).program, Target(target or own.name, chip or own.chip)
+        )
 
     @user_facing
     def lower(self, *args: Any, target: str | None = None, chip: str | None = None) -> jax.stages.Lowered:

@@ -388,3 +388,43 @@ def test_a_table_that_an_index_map_reads_may_not_be_written():
     )
     with refused(pl.RaceError, "`order`, a table that an index map reads", at="order[1] = 0"):
         pl.pallas_call(body, Shape((16, 128), F32), grid_spec=spec)(jnp.arange(2), numbers(16, 128))
+
+
+def split_a_key_in_a_loop(key, o):
+    def step(i, key):
+        key, used = jax.random.split(key)
+        o[i] = jax.random.uniform(used, (128,))
+        return key
+
+    lax.fori_loop(0, 8, step, key[...])
+
+
+def test_an_ordinary_key_gives_jaxs_own_numbers():
+    wanted, key = [], jax.random.key(0)
+    got = pl.pallas_call(split_a_key_in_a_loop, Shape((8, 128), F32))(key)
+    for _ in range(8):
+        key, used = jax.random.split(key)
+        wanted.append(jax.random.uniform(used, (128,)))
+    assert_close(got, np.array(wanted))
+
+
+def test_a_new_ref_is_local_memory():
+    def body(x, o):
+        local = jax.new_ref(x[...])
+        local[0] = local[1]
+        o[...] = local[...]
+
+    is_right(pl.pallas_call(body, x := numbers(8, 128)), [x], x[[1, *range(1, 8)]])
+
+
+def test_a_huge_index_into_a_strided_view_does_not_wrap_round():
+    def body(i, x, o):
+        o[...] = x.at[::4][i[0]]
+
+    with refused(pl.OutOfBoundsError, at="x.at[::4]"):
+        pl.pallas_call(body, Shape((128,), F32))(jnp.array([2**30 + 1]), numbers(20, 128))
+
+
+def test_an_index_map_with_too_few_ids_is_refused():
+    with refused(pl.ShapeError, "one id for each axis", at="pl.pallas_call"):
+        pl.pallas_call(copy, Shape((8, 128), F32), grid=(1, 1), in_specs=[ROWS])(numbers(8, 128))

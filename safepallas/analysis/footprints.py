@@ -11,7 +11,10 @@ import numpy as np
 
 from safepallas.analysis.kleene import MAYBE, YES
 from safepallas.analysis.skeleton import MOST_PROGRAMS, Skeleton
-from safepallas.ir.program import Op, Operand, Program, Shape, is_const
+from safepallas.ir.program import Axis, Op, Operand, Program, Shape, is_const
+
+MOST_BOXES = 2**22
+"""More irregular blocks or windows than this are left for a run to check."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ def _boxes(
     # Two steps of an axis that the boxes ignore show all that its other steps would.
     twice = [min(2, axis.size or 0) for axis in program.axes] + [1] * (skeleton.rank - len(program.axes))
     grid = tuple(size if size != 1 else least for size, least in zip(grid, twice))
+    if math.prod(grid) > MOST_BOXES:
+        return None
     chosen = np.broadcast_to(path == YES, grid)
     ids = np.argwhere(chosen)[:, : len(program.axes)]
     columns = [np.broadcast_to(start, grid)[chosen].astype(np.int64) for start in known]
@@ -110,3 +115,28 @@ def holding(boxes: Boxes, cell: Sequence[tuple[int, int]]) -> np.ndarray:
 
 def describe_cell(name: str, cell: Sequence[tuple[int, int]]) -> str:
     return f"`{name}[{', '.join(f'{start}:{stop}' for start, stop in cell) or '...'}]`"
+
+
+def counting_axes(program: Program, operand: Operand) -> list[Axis] | None:
+    """If each dimension of an operand is whole or counted through by an axis of its own, those axes.
+
+    Such blocks cover the array and never overlap, which spares the checks a look at every program.
+    """
+    axes, found = {axis.id: axis for axis in program.axes}, []
+    for block, size in zip(operand.block, operand.shape):
+        axis = axes.pop(block.index, None)  # type: ignore[arg-type]
+        count = axis.size if axis else 1 if is_const(block.index, 0) else None
+        if not (block.aligned and block.size) or count != -(-size // block.size):
+            return None
+        found += [axis] if axis else []
+    return found if all(axis.size for axis in program.axes) else None
+
+
+def has_own_blocks(program: Program, operand: Operand) -> bool:
+    """Whether it is plain that no two parallel programs share a block, and that visits to one are consecutive."""
+    counting = counting_axes(program, operand)
+    moving = [axis for axis in program.axes if axis.size != 1]
+    others = [axis for axis in moving if axis not in (counting or ())]
+    return (
+        counting is not None and moving[len(moving) - len(others) :] == others and not any(a.parallel for a in others)
+    )

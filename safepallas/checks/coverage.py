@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from safepallas.analysis.footprints import Boxes, Cells, blocks_of, describe_cell, windows_of
+from safepallas.analysis.footprints import Boxes, Cells, blocks_of, counting_axes, describe_cell, windows_of
 from safepallas.analysis.predicates import Predicate
 from safepallas.analysis.skeleton import Skeleton
 from safepallas.checks.faults import Fault, check
@@ -120,6 +120,8 @@ def check_grid_coverage(program: Program, skeleton: Skeleton, errors: list[Safet
         elif operand.argument is None and 0 not in operand.shape:
             writes = [op for op in walk(program.body) if op.name in WRITES and op.view.buffer is operand.buffer]
             in_place = operand.buffer.space is Space.GLOBAL
+            if not in_place and counting_axes(program, operand) is not None:
+                continue
             many = (
                 [windows_of(program, skeleton, op) for op in writes]
                 if in_place

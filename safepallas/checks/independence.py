@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safepallas.analysis.footprints import blocks_of
+from safepallas.analysis.footprints import blocks_of, has_own_blocks
 from safepallas.analysis.skeleton import Skeleton
 from safepallas.checks.initialization import starts_afresh
 from safepallas.checks.races import overlap
@@ -10,7 +10,7 @@ from safepallas.ir.program import Program, Space, walk
 
 
 def _own_blocks(program: Program, skeleton: Skeleton) -> bool:
-    for operand in program.outputs:
+    for operand in (output for output in program.outputs if not has_own_blocks(program, output)):
         boxes = blocks_of(program, skeleton, operand)
         if boxes is None or overlap(program, operand, [("store", boxes)]) != ():
             return False

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from safepallas.analysis.footprints import Boxes, Cells, blocks_of, describe_cell, holding, windows_of
+from safepallas.analysis.footprints import Boxes, Cells, blocks_of, describe_cell, has_own_blocks, holding, windows_of
 from safepallas.analysis.predicates import both
 from safepallas.analysis.questions import Answers
 from safepallas.analysis.regions import Shadow, inside, is_quiet
@@ -108,6 +108,8 @@ def check_grid_races(program: Program, skeleton: Skeleton, errors: list[SafetyEr
         only_atomics = all(op.name == "atomic" for op in ops) and len({op.params["kind"] for op in ops}) == 1
         found: tuple[str, ...] | None = ()
         if operand.buffer.space is not Space.GLOBAL:
+            if has_own_blocks(program, operand):
+                continue
             if (boxes := blocks_of(program, skeleton, operand)) is None:
                 found = None
             elif 0 not in operand.shape and not serves_as_scratch(program, operand):

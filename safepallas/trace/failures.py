@@ -105,6 +105,10 @@ def _translate(error: Exception, fallback: Line | None) -> SafetyError | None:
     frames, line, text = _frames(error), raising_line(error) or fallback, str(error).strip()
     if (value := _stored_to(error, frames)) is not None:
         return store_to_value(value, frames, line)
+    if "positional argument" in text and any(frame.f_code.co_name == "to_block_mapping" for frame in frames):
+        return ShapeError(
+            f"an index map does not fit the grid: {text}.", line, "It takes one id for each axis, then each table."
+        )
     if "Invalid shape for" in text and (clipped := _clipped_store(frames, line)):
         return clipped
     if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError):

@@ -55,6 +55,8 @@ def _narrow(b: Builder, outer: Span, whole: bool, index: Any) -> Span:
         low = outer.start if low is None else b.apply("max", low, outer.start)
         high = end if high is None else b.apply("min", high, end)
     start = _position(b, index.start if isinstance(index, pl.Slice) else index, outer.size)
+    if outer.stride > 1:  # so that a huge index does not wrap round to a valid one
+        start = b.clamp(start, -(2**30) // outer.stride, 2**30 // outer.stride)
     start = b.add(outer.start, b.mul(start, outer.stride))
     if not isinstance(index, pl.Slice):
         return Span(start, None, 1, low, high)
@@ -211,7 +213,7 @@ def _run_scoped(im: Importer, eqn: Any, *inputs: Any) -> list[Any]:
     return im.inline(jaxpr, [*inputs, *buffers])
 
 
-@rule("ref", "empty_ref")
+@rule("new_ref", "empty_ref")
 def _new_ref(im: Importer, eqn: Any, *value: Atom) -> Buffer:
     view = im.b.alloc(buffer_for("a new ref", eqn.outvars[0].aval, im.b.source))
     if value:

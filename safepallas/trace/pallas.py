@@ -70,10 +70,10 @@ def import_call(eqn: Any, names: Sequence[str], source: Source, unchecked: froze
     first, tables, inputs = len(operands), mapping.num_index_operands, mapping.num_index_operands + mapping.num_inputs
     buffers = [buffer_for(name, var.aval, source) for name, var in zip(names, body.invars)]
     if any(
-        buffer.space is Space.SEMAPHORE or _jax.is_key(buffer.dtype)
+        buffer.space is Space.SEMAPHORE or _jax.tpu_key_kind(buffer.dtype)
         for buffer in buffers[: inputs + mapping.num_outputs]
     ):
-        raise Unsupported("semaphores or keys as operands")
+        raise Unsupported("semaphores or arrays of keys as operands")
     operands += [Operand.whole(buffer, first + number, table=True) for number, buffer in enumerate(buffers[:tables])]
     starts_as = {inputs + output: number for number, output in params["input_output_aliases"]}
     for number, blocks in enumerate(mapping.block_mappings, tables):
@@ -93,7 +93,7 @@ def import_call(eqn: Any, names: Sequence[str], source: Source, unchecked: froze
             pipeline_mode=blocks.pipeline_mode,
             source=where,
         )
-        if _jax.is_key(blocks.array_aval.dtype):  # the call passes its words
+        if _jax.tpu_key_kind(blocks.array_aval.dtype):  # the call passes its words
             operand = Operand.whole(operand.buffer, argument, result)
         if operand.buffer.space is Space.GLOBAL and operand.buffer.shape != operand.shape:
             raise Unsupported("blocks of an array in global memory")

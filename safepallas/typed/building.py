@@ -180,7 +180,11 @@ class Building:
 
     def build(self) -> Program:
         try:
-            with _jax.detached(), translated(self.signature.line):
+            with (
+                _jax.detached(),
+                _jax.tracing_grid(tuple(axis.size for axis in self.axes)),
+                translated(self.signature.line),
+            ):
                 return self._build()
         except Unsupported as part:
             raise TargetError(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from safepallas import _jax
 from safepallas.backends.emitter import Array, Emitter
 from safepallas.backends.supplied.reductions import arg_reduce
 from safepallas.ir import numerics
@@ -24,6 +25,8 @@ _SCATTERS = {"sum": "add", "max": "max", "min": "min"}
 
 def hostile(shape: Shape, dtype: Any) -> Array:
     """What padding and unwritten memory hold: values that no reduction or comparison can absorb by luck."""
+    if _jax.is_key(dtype):
+        return jnp.zeros(shape, dtype)
     if numerics.is_float(dtype):
         return jnp.full(shape, jnp.nan, dtype)
     odd = sum((lax.broadcasted_iota(INT, shape, dim) for dim in range(len(shape))), jnp.zeros(shape, INT)) & 1 == 1
