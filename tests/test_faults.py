@@ -258,6 +258,16 @@ def test_races_and_gaps_that_data_decides_are_found(kernel, race):
         kernel(X[:3], np.array([3, 0, 1]), R=4)
 
 
+def test_steps_that_overwrite_each_other_unread_are_a_race():
+    @sp.safe_kernel(block={"N": 4})
+    def kernel(x: Float[sp.In, "N"], o: Float[sp.Out, ""]):
+        o[...] = x[...].sum()
+
+    assert kernel(np.ones(3, np.float32)) == 3
+    with refused(sp.RaceError, "each step along `N` overwrites", "its 3 steps", 'init={"o": 0}', at="o[...] = x"):
+        kernel(np.ones(9, np.float32))
+
+
 def test_a_read_of_what_another_program_writes_is_a_race():
     @sp.safe_kernel(block={"M": None})
     def shift(x: Float[In, "M N"], y: Float[sp.GmemInOut, "M N"]):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def _broadcast(op: Op, x: np.ndarray) -> np.ndarray:
     return np.expand_dims(x, [dim for dim in range(len(op.output.shape)) if dim not in op.params["dims"]])
 
 
-_MOVES: dict[str, Callable[..., Known]] = {
+_MOVES: dict[str, Any] = {
     "broadcast": _broadcast,
     "reshape": lambda op, x: x.reshape(op.output.shape),
     "transpose": lambda op, x: x.transpose(op.params["permutation"]),
@@ -132,7 +133,8 @@ class Simulation(Interpreter[Known]):
             if (start := self.read(span.start)) is None:
                 return None
             start = start.reshape(start.shape + (1,) * (rank - start.ndim))
-            steps = 0 if dim is None else np.arange(span.size or 0).reshape([-1 if d == dim else 1 for d in range(rank)])
+            along = [-1 if d == dim else 1 for d in range(rank)]
+            steps = 0 if span.size is None else np.arange(span.size).reshape(along)
             places.append(start + steps * span.stride)
         return places
 
