@@ -167,6 +167,10 @@ def lower_per_platform(
     return mlir.lower_per_platform(ctx, "safepallas", rules, default, effects, *values, **params)
 
 
+def is_in_shard_map(ctx: Any) -> bool:
+    return bool(getattr(ctx.module_context.axis_context, "manual_axes", ()))
+
+
 def axes_in_lockstep(ctx: Any) -> tuple[Any, ...]:
     """The mesh axes whose devices are sure to reach this point: it is directly in a `shard_map` over them all."""
     from jax._src.lib.mlir import ir
@@ -188,6 +192,12 @@ class _Handle(_core.Ref):
         return jax.ref.swap(self, idx, value)
 
     set = swap
+
+    @property
+    def at(self) -> Any:
+        from jax._src.state.types import RefIndexer
+
+        return RefIndexer(self)
 
 
 _core.pytype_aval_mappings[_Handle] = _core.pytype_aval_mappings[_core.Ref]

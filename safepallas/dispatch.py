@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -136,10 +137,13 @@ def _lower(platform: str, ctx: Any, *values: Any, program: Program, target: Targ
     can_report = _jax.can_call_host(ctx, platform)
     # If one CPU device fails alone, XLA leaves the others waiting at their next collective, and then aborts.
     peers = _jax.axes_in_lockstep(ctx) if platform == "cpu" else ()
-    checked = chosen.plan(program)
+    alone, checked = not peers and _jax.is_in_shard_map(ctx), chosen.plan(program)
 
     def fail(record: Any) -> None:
-        raise checked.error(record)
+        error = checked.error(record)
+        if alone:  # an abort would lose the exception
+            logging.getLogger("safepallas").error("%s: %s", type(error).__name__, error)
+        raise error
 
     def run(*arguments: Any) -> list[Any]:
         results = core.jaxpr_as_fun(emitted or _emit(program, chosen, _types(arguments)))(*arguments)

@@ -248,6 +248,11 @@ def test_a_checked_kernel_may_run_on_only_one_shard(wrap):
     assert_close(jax.jit(sharded(one))(GOOD), TABLE[GOOD])
 
 
+def test_a_shard_that_may_fail_alone_logs_its_fault(caplog):
+    assert_reports_only_bad_rows(jax.jit(sharded(jax.jit(lambda rows: typed_take(rows, TABLE)))))
+    assert "OutOfBoundsError: this index is outside `table`." in caplog.text
+
+
 def test_a_fault_under_eager_vmap_names_the_element():
     with refused(sp.OutOfBoundsError, "vmap=1, I=1", at="table[rows["):
         jax.vmap(typed_take, (0, None))(BAD, TABLE)

@@ -50,5 +50,5 @@ class _Batch(Rewriter):
 
 
 def batch(program: Program, size: int, batched: Sequence[bool]) -> Program:
-    """The arguments marked in `batched`, which must include all that the body writes, and all outputs, gain a dimension."""
+    """Every output gains a dimension, as do the arguments in `batched`, which must include all that are written."""
     return _Batch(program, size, batched).rewrite()
