@@ -22,7 +22,7 @@ from safepallas.checks.padding import check_padding, ignores_padding
 from safepallas.checks.races import check_grid_races, guard_races
 from safepallas.errors import PRECEDENCE, SafetyError, ShapeError
 from safepallas.ir.interpreter import Rewriter
-from safepallas.ir.program import ZERO, Atom, Op, Program, Space, const, walk
+from safepallas.ir.program import ZERO, Atom, Op, Operand, Program, Space, const, walk
 from safepallas.ir.prune import prune
 from safepallas.masking import derive_masks
 from safepallas.masking.folding import fold_shadows
@@ -67,13 +67,20 @@ def _check(program: Program) -> Program:
     errors: list[SafetyError] = []
     on, skeleton = lambda name: name not in program.unchecked, Skeleton(program.axes, program.body)
     check_stores_to_inputs(program, errors)
-    racy = check_grid_races(program, skeleton, errors) if on("races") else []
+    racy: list[Operand] = []
+    uncovered: list[Operand] = []
+
+    def check_grid(in_place: bool) -> None:
+        racy.extend(check_grid_races(program, skeleton, in_place, errors) if on("races") else [])
+        uncovered.extend(check_grid_coverage(program, skeleton, in_place, errors) if on("coverage") else [])
+
+    check_grid(in_place=False)
     if on("races"):
         check_overwrites(program, skeleton, errors)
-    uncovered = check_grid_coverage(program, skeleton, errors) if on("coverage") else []
-    program = _ordered(program, skeleton) if not errors else program
-
-    program = _mask(program, errors)
+    program = _mask(_ordered(program, skeleton) if not errors else program, errors)
+    if any(operand.buffer.space is Space.GLOBAL for operand in program.outputs):
+        skeleton = Skeleton(program.axes, program.body)
+        check_grid(in_place=True)  # a window of global memory is as large as its mask
     program = guard_races(program, racy, errors) if on("races") else program
     program = check_copies(program, errors if on("races") else [])
     program = check_coverage(program, uncovered, errors) if on("coverage") else program

@@ -342,3 +342,78 @@ def test_a_grid_of_two_million_programs_is_checked_and_a_larger_one_refused():
     assert "tpu_custom_call" in matmul.lower(square(16300), square(16300), target="tpu").as_text()
     with refused(sp.ShapeError, "too large to check", "33,554,432"):
         matmul.lower(square(50000), square(50000), target="tpu")
+
+
+def scattering(place, rows, **options):
+    @sp.safe_kernel(block={"M": 8}, **options)
+    def kernel(x: Float[In, "M N"], o: Float[GmemOut, f"{rows} N"]):
+        place(x, o, sp.program_id("M"))
+
+    return kernel
+
+
+def test_absent_lanes_neither_cover_nor_race_in_global_memory():
+    with refused(sp.CoverageError, "`o[20:24, 0:128]`"):
+        scattering(lambda x, o, i: o.at[sp.ds(i * 8, 8)].store(x[...]), 24).lower(X, target="tpu")
+    rolled = scattering(lambda x, o, i: o.at[sp.ds(jnp.where(i == 2, 0, i * 8 + 4), 8)].store(x[...]), 20)
+    assert_close(rolled(X), np.roll(X, 4, 0))
+
+
+@pytest.mark.parametrize(
+    ("place", "options", "error"),
+    [
+        (lambda x, o, i: o.at[sp.index("M") % 10].store(x[...]), {"init": {"o": 0}}, sp.RaceError),
+        (lambda x, o, i: o.at[sp.ds(i, 8, 2)].store(x[...]), {"init": {"o": 0}}, sp.RaceError),
+        (lambda x, o, i: (o.at[0].atomic_add(x[0]), o.at[0].atomic_max(x[1])), {"init": {"o": 0}}, sp.RaceError),
+        (lambda x, o, i: o.at[sp.index("M")[:4]].store(x[:4]), {}, sp.CoverageError),
+        (lambda x, o, i: (w := o.at[sp.ds(i * 8, 8)]).store(w[...] + x[...]), {}, sp.UninitializedError),
+    ],
+)
+def test_faults_in_global_memory_that_ids_decide_are_found_while_tracing(place, options, error):
+    with refused(error, "`o`"):
+        scattering(place, 20, **options).lower(X, target="tpu")
+
+
+def test_a_scratch_or_a_reset_output_that_each_step_overwrites_is_refused():
+    @sp.safe_kernel(block={"M": 8})
+    def through_scratch(x: Float[In, "M N"], o: Float[Out, "N"], s: Float[Scratch, "N"]):
+        s[...] = x[...].sum(0)
+        sp.when(sp.is_last("M"))(lambda: o.store(s[...]))
+
+    @sp.safe_kernel(block={"M": 8})
+    def reset_each_step(x: Float[In, "M N"], o: Float[Out, "N"]):
+        o[...] = 0
+        o[...] += x[...].sum(0)
+
+    @sp.safe_kernel(block={"M": 8}, init={"o": 0})
+    def staged(x: Float[In, "M N"], o: Float[Out, "N"], s: Float[Scratch, "N"]):
+        s[...] = x[...].sum(0)
+        o[...] += s[...]
+
+    with refused(sp.RaceError, "overwrites what the last one stored in `s`", at="s[...] ="):
+        through_scratch(X)
+    with refused(sp.RaceError, "overwrites what the last one stored in `o`", at="o[...] +="):
+        reset_each_step(X)
+    assert_close(staged(X), X.sum(0), 1e-4)
+
+
+def test_a_running_sum_may_pass_over_unwritten_lanes_after_the_ones_that_count():
+    def make_sum(reverse):
+        @sp.safe_kernel(block={})
+        def kernel(x: Float[In, "M N"], o: Float[Out, "M N"], s: Float[Scratch, "32 N"]):
+            s[:20] = x[...]
+            o[...] = lax.cumsum(s[...], 0, reverse)[:20]
+
+        return kernel
+
+    assert_close(make_sum(False)(X), X.cumsum(0), 1e-4)
+    with refused(sp.UninitializedError, "`s`"):
+        make_sum(True)(X)
+
+
+def test_steps_that_store_where_their_data_says_do_not_overwrite():
+    @sp.safe_kernel(block={"M": 8})
+    def permute(x: Float[In, "M N"], to: Int[In, "M"], o: Float[Out, "20 N"]):
+        o[to[...]] = x[...]
+
+    assert_close(permute(X, np.arange(20)[::-1]), X[::-1])

@@ -9,8 +9,12 @@ from itertools import product
 
 import numpy as np
 
-from safepallas.analysis.kleene import MAYBE, YES
+from safepallas.analysis.kleene import MAYBE, YES, Known
+from safepallas.analysis.lanes import Lanes
+from safepallas.analysis.linear import lane
+from safepallas.analysis.predicates import Negative, dims_of, parts_of
 from safepallas.analysis.skeleton import MOST_PROGRAMS, Skeleton
+from safepallas.ir.builder import Builder
 from safepallas.ir.program import Axis, Op, Operand, Program, Shape, is_const
 
 MOST_BOXES = 2**22
@@ -23,7 +27,8 @@ class Boxes:
 
     starts: np.ndarray
     """One row a box."""
-    sizes: Shape
+    sizes: np.ndarray
+    """One row a box."""
     ids: np.ndarray
     """The program's ids, one row a box."""
     owners: np.ndarray
@@ -31,12 +36,12 @@ class Boxes:
 
 
 def _boxes(
-    program: Program, skeleton: Skeleton, starts: Sequence[np.ndarray | None], sizes: Shape, path: np.ndarray
+    program: Program, skeleton: Skeleton, starts: Sequence[Known], sizes: Sequence[Known], path: np.ndarray
 ) -> Boxes | None:
-    known = [start for start in starts if start is not None]
-    if len(known) < len(starts) or (path == MAYBE).any() or any(axis.size is None for axis in program.axes):
+    known = [*starts, *sizes]
+    if any(x is None for x in known) or (path == MAYBE).any() or any(axis.size is None for axis in program.axes):
         return None
-    grid = np.broadcast_shapes(path.shape, *(start.shape for start in known))
+    grid = np.broadcast_shapes(path.shape, *map(np.shape, known))
     # Two steps of an axis that the boxes ignore show all that its other steps would.
     twice = [min(2, axis.size or 0) for axis in program.axes] + [1] * (skeleton.rank - len(program.axes))
     grid = tuple(size if size != 1 else least for size, least in zip(grid, twice))
@@ -48,7 +53,8 @@ def _boxes(
     owners = np.zeros(len(ids), np.int64)
     for column, axis in zip(ids.T, program.axes):
         owners = owners * (axis.size or 1) + column if axis.parallel else owners
-    return Boxes(np.stack(columns, 1) if columns else np.zeros((len(ids), 0), np.int64), sizes, ids, owners)
+    table = np.stack(columns, 1) if columns else np.zeros((len(ids), 0), np.int64)
+    return Boxes(table[:, : len(starts)], table[:, len(starts) :], ids, owners)
 
 
 def blocks_of(program: Program, skeleton: Skeleton, operand: Operand) -> Boxes | None:
@@ -63,12 +69,35 @@ def blocks_of(program: Program, skeleton: Skeleton, operand: Operand) -> Boxes |
     )
 
 
+def _builder_of(program: Program) -> Builder:
+    """A builder that knows the program's values, for reading predicates off them."""
+    builder = Builder()
+    builder.definitions.update(program.definitions)
+    return builder
+
+
 def windows_of(program: Program, skeleton: Skeleton, op: Op) -> Boxes | None:
     """The windows that an access touches, or None if they are not plain boxes that program ids decide."""
     spans = op.view.spans
-    if not is_const(op.inputs[0], True) or any(span.start.shape or span.stride != 1 or span.length for span in spans):
+    if any(span.start.shape or span.stride != 1 or span.length for span in spans):
         return None
-    sizes = tuple(1 if span.size is None else span.size for span in spans)
+    lengths: list[Known] = list(op.view.shape)
+    for part in parts_of(
+        Lanes(_builder_of(program), program.axes).truth(op.inputs[0])
+    ):  # an edge's mask only shortens a box
+        if (
+            not isinstance(part, Negative)
+            or len(dims := dims_of(part)) != 1
+            or part.value.split()[0] != lane(min(dims))
+        ):
+            return None
+        limit = -part.value.split()[1]
+        values = [(skeleton.env.get(term), factor) for term, factor in limit.terms.items()]  # type: ignore[arg-type]
+        if any(value is None for value, _ in values):
+            return None
+        length = sum((value.astype(np.int64) * factor for value, factor in values), limit.constant)  # type: ignore[union-attr]
+        lengths[min(dims)] = np.clip(length, 0, lengths[min(dims)])
+    sizes = [1 if dim is None else lengths[dim] for dim in op.view.lane_dims]
     return _boxes(program, skeleton, [skeleton.read(span.start) for span in spans], sizes, skeleton.paths[op])
 
 
@@ -79,7 +108,9 @@ class Cells:
         self.cuts = [
             np.unique(
                 np.clip(
-                    np.concatenate([[0, size], *(b.starts[:, dim] + end for b in many for end in (0, b.sizes[dim]))]),
+                    np.concatenate(
+                        [[0, size], *(b.starts[:, dim] + end for b in many for end in (0, b.sizes[:, dim]))]
+                    ),
                     0,
                     size,
                 )
@@ -92,7 +123,10 @@ class Cells:
         """For each cell, the sum of the weights of the boxes that hold it."""
         sums = np.zeros([len(cuts) for cuts in self.cuts] or [1], np.int64)
         sides = [
-            [np.searchsorted(cuts, np.clip(boxes.starts[:, dim] + end, 0, cuts[-1])) for end in (0, boxes.sizes[dim])]
+            [
+                np.searchsorted(cuts, np.clip(boxes.starts[:, dim] + end, 0, cuts[-1]))
+                for end in (0, boxes.sizes[:, dim])
+            ]
             for dim, cuts in enumerate(self.cuts)
         ]
         for corner in product((0, 1), repeat=len(sides)):

@@ -5,8 +5,9 @@ A pass asks by emitting a `check` op. The answer is never, a program in which it
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -16,10 +17,13 @@ from safepallas.analysis.lanes import Lanes
 from safepallas.analysis.simulate import EVALUATED, OutOfWork, Simulation
 from safepallas.analysis.skeleton import Skeleton, at
 from safepallas.ir import numerics
+from safepallas.ir.blocks import at_end
 from safepallas.ir.dims import ELEMENTWISE
 from safepallas.ir.interpreter import Rewriter
-from safepallas.ir.program import BOOL, Atom, Op, Program, Space, Var, is_const, walk
+from safepallas.ir.program import BOOL, Atom, Op, Program, Space, Var, View, is_const, walk
 from safepallas.ir.prune import keep, needed
+
+MOST_LEDGER_LANES = 4 * 10**6
 
 
 @dataclass(frozen=True)
@@ -111,11 +115,26 @@ def _simulate(program: Program, skeleton: Skeleton, checks: set[Op], answers: An
             answers[question] = DATA_DECIDES
 
 
+def _with_ledgers_in_body(program: Program) -> Program:
+    """Moves the epilogue to the last program. Ledgers make every program unlike, so only a small grid follows them."""
+    lanes = program.size * max(10_000, *(math.prod(ledger.shape) for ledger in program.ledgers))
+    small = lanes <= MOST_LEDGER_LANES and all(axis.size for axis in program.axes)
+    b = (rewriter := Rewriter(program)).b
+    if small:
+        b.when(at_end(b, program.axes, -1), lambda: [b.store(View.of(ledger), 0) for ledger in program.ledgers])  # type: ignore[func-returns-value]
+    rewriter.run(program.body)
+    b.when(at_end(b, [axis for axis in program.axes if axis.size], 1), lambda: rewriter.run(program.epilogue))
+    whole = rewriter.result(epilogue=())
+    return replace(whole.with_parallel(0), ledgers=()) if small else whole
+
+
 def answer(program: Program) -> Answers:
     """The answer to each question that is not `NEVER`."""
     answers: Answers = {}
-    if not any(op.name == "check" for op in walk(program.body)):
+    if not any(op.name == "check" for op in walk((*program.body, *program.epilogue))):
         return answers
+    late = {op.params["question"] for op in walk(program.epilogue) if op.name == "check"}
+    program = _with_ledgers_in_body(program) if program.ledgers else program
     rewriter = _Saturate(program)
     rewriter.run(keep(program.body, needed(program.body, lambda op: op.name == "check")))
     program = rewriter.result()
@@ -134,6 +153,9 @@ def answer(program: Program) -> Answers:
         certain = dict(answers)
         _simulate(program, skeleton, open_checks, answers)
         answers |= {question: found for question, found in certain.items() if answers[question].witness is None}
+    for question in late & answers.keys():  # no one program is to blame
+        if witness := answers[question].witness:
+            answers[question] = Answer(True, Witness((None,) * len(witness.ids), witness.numbers))
     return answers
 
 

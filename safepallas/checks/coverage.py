@@ -111,15 +111,16 @@ class _Unvisited(Visits):
         )
 
 
-def check_grid_coverage(program: Program, skeleton: Skeleton, errors: list[SafetyError]) -> list[Operand]:
+def check_grid_coverage(
+    program: Program, skeleton: Skeleton, in_place: bool, errors: list[SafetyError]
+) -> list[Operand]:
     """Checks what the positions of blocks and windows show. Returns the outputs that are left for a run to check."""
     undecided = []
-    for operand in program.operands:
+    for operand in (o for o in program.operands if (o.buffer.space is Space.GLOBAL) == in_place):
         if operand.result is None and not program.typed:
             _check_tail(program, skeleton, operand, errors)
         elif operand.argument is None and 0 not in operand.shape:
             writes = [op for op in walk(program.body) if op.name in WRITES and op.view.buffer is operand.buffer]
-            in_place = operand.buffer.space is Space.GLOBAL
             if not in_place and counting_axes(program, operand) is not None:
                 continue
             many = (

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from safepallas.analysis.lanes import Lanes
 from safepallas.analysis.predicates import Predicate
-from safepallas.analysis.questions import DATA_DECIDES, NEVER, Answer, Answers, Asker, answer
+from safepallas.analysis.questions import NEVER, Answer, Answers, Asker, answer
 from safepallas.errors import Line, SafetyError, listing
 from safepallas.ir.builder import Builder
 from safepallas.ir.program import INT, TRUE, Atom, Axis, Op, Program, Shape, is_const
@@ -88,19 +88,13 @@ class Checker(Asker):
         return position
 
     def after_grid(self, building: Iterable[object]) -> tuple[Op, ...]:
-        """The epilogue, with the ops that consuming `building` emits. Only a run can answer for these."""
-        answers, self.answers = self.answers, _Undecided()
+        """The epilogue, with the ops that consuming `building` emits."""
         fresh = Builder(self.program.source)
         outer, (self.b, self.lanes) = (self.b, self.lanes), (fresh, Lanes(fresh, self.program.axes))
         for _ in building:
             pass
-        (self.b, self.lanes), self.answers = outer, answers
+        self.b, self.lanes = outer
         return (*self.program.epilogue, *fresh.ops)
-
-
-class _Undecided(dict):
-    def get(self, question: Hashable, default: Any = None) -> Answer:
-        return DATA_DECIDES
 
 
 C = TypeVar("C", bound=Checker)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from safepallas.analysis.kleene import YES
 from safepallas.analysis.skeleton import Skeleton
 from safepallas.errors import RaceError, RefTypeError, SafetyError
-from safepallas.ir.program import WRITES, Axis, Op, Program, Space, is_const, walk
-from safepallas.ir.prune import needed, placement
+from safepallas.ir.program import WRITES, Atom, Axis, Buffer, Op, Program, Space, is_const, walk
+from safepallas.ir.prune import EFFECTS, needed, placement
 
 
 def check_stores_to_inputs(program: Program, errors: list[SafetyError]) -> None:
@@ -46,6 +48,32 @@ def _carries_state(program: Program, store: Op, skeleton: Skeleton) -> bool:
     return False
 
 
+def _behind(program: Program, values: Sequence[Atom], only_blocks: bool = False) -> set[Atom]:
+    """The values that place the blocks which these were loaded from; unless `only_blocks`, also all behind them."""
+    ops = needed(program.body, lambda op: False, values)
+    loaded = {op.view.buffer for op in ops if op.name == "load"}
+    indices = [block.index for o in program.operands if o.buffer in loaded for block in o.block]
+    roots = indices if only_blocks else [*indices, *values]
+    return {*roots, *(atom for op in needed(program.body, lambda op: False, roots) for atom in op.uses())}
+
+
+def _is_unread(program: Program, buffer: Buffer, skeleton: Skeleton, level: int) -> bool:
+    """Whether what a step leaves in the buffer goes nowhere else before the last step along an axis."""
+    accesses = [op for op in walk(program.body) if op.name in ("load", "atomic") and op.view.buffer is buffer]
+    loads = [op for op in accesses if op.name == "load"]
+
+    def early(op: Op) -> bool:
+        path = skeleton.paths[op]
+        return path.shape[level] == 1 or bool(np.delete(path, -1, level).any())
+
+    def escapes(op: Op) -> bool:
+        return early(op) and (op.name in EFFECTS or (op.name in WRITES and op.view.buffer is not buffer))
+
+    if len(loads) < len(accesses) or (not loads and buffer in program.scratch):
+        return False
+    return not loads or needed(program.body, escapes).isdisjoint(loads)
+
+
 def check_overwrites(program: Program, skeleton: Skeleton, errors: list[SafetyError]) -> None:
     """In a typed kernel, refuses `out[...] = f(step)` where `+=` was meant: only the last step would count."""
     errors += [RaceError(texts[0], store.source.line, *texts[1:]) for _, store, texts in overwrites(program, skeleton)]
@@ -53,24 +81,28 @@ def check_overwrites(program: Program, skeleton: Skeleton, errors: list[SafetyEr
 
 def overwrites(program: Program, skeleton: Skeleton) -> Iterator[tuple[Axis, Op, tuple[str, str, str]]]:
     """Each store that every step of an axis makes to one block, unread, with its summary, detail and remedy."""
-    read = {op.view.buffer for op in walk(program.body) if op.name in ("load", "atomic")}
     for store in walk(program.body) if program.typed else ():
-        operand = program.operand_of.get(store.view.buffer) if store.name == "store" else None
-        if operand is None or operand.result is None or operand.buffer in read or not is_const(store.inputs[0], True):
+        if store.name != "store" or not is_const(store.inputs[0], True):
+            continue
+        buffer, operand = store.view.buffer, program.operand_of.get(store.view.buffer)
+        if buffer not in program.scratch and (operand is None or operand.result is None):
             continue
 
-        def ids(*values: object) -> set[object]:
-            ops = needed(program.body, lambda op: False, values)  # type: ignore[arg-type]
-            return {*values, *(atom for op in ops for atom in op.uses())}
-
-        places = ids(*(block.index for block in operand.block), *(span.start for span in store.view.spans))
-        loaded = {op.view.buffer for op in needed(program.body, lambda op: False, store.inputs) if op.name == "load"}
-        data = ids(*(block.index for o in program.operands if o.buffer in loaded for block in o.block))
+        blocks = [block.index for block in operand.block] if operand else []
+        places, data = (
+            _behind(program, [*blocks, *(span.start for span in store.view.spans)]),
+            _behind(program, store.inputs, True),
+        )
         for level, axis in enumerate(program.axes):
             repeats = not axis.parallel and axis.size != 1 and axis.id in data and axis.id not in places
             every_step = skeleton.paths[store].shape[level] == 1 and (skeleton.paths[store] == YES).any()
-            if repeats and every_step and not _carries_state(program, store, skeleton):
-                name = operand.buffer.name
+            if (
+                repeats
+                and every_step
+                and _is_unread(program, buffer, skeleton, level)
+                and not _carries_state(program, store, skeleton)
+            ):
+                name = buffer.name
                 texts = (
                     f"each step along `{axis.name}` overwrites what the last one stored in `{name}`, unread.",
                     f"`{name}` lacks `{axis.name}`, so its {axis.size} steps share one block and only the last would "

@@ -75,7 +75,10 @@ def revisit(program: Program, operand: Operand, boxes: Boxes) -> tuple[str, ...]
         return ()
     again = np.setdiff1d(np.arange(len(keys)), firsts)[0]
     earlier, later = arrivals[np.argmax(keys == keys[again])], arrivals[again]
-    name, cell = operand.buffer.name, [(start, start + size) for start, size in zip(boxes.starts[later], boxes.sizes)]
+    name, cell = (
+        operand.buffer.name,
+        [(start, start + size) for start, size in zip(boxes.starts[later], boxes.sizes[later])],
+    )
     return (
         f"a block of `{name}` is revisited out of turn.",
         f"{describe_cell(name, cell)} is written back after {_name(program, boxes.ids[earlier])}, "
@@ -86,6 +89,12 @@ def revisit(program: Program, operand: Operand, boxes: Boxes) -> tuple[str, ...]
 
 def _accesses(program: Program, buffer: Buffer) -> list[Op]:
     return [op for op in walk(program.body) if op.name in ACCESSES and op.view.buffer is buffer and not is_quiet(op)]
+
+
+def _way(program: Program, op: Op) -> str:
+    """Atomics of different kinds do not commute, so they race as stores do."""
+    others = _accesses(program, op.view.buffer) if op.name == "atomic" else []
+    return "store" if len({other.params["kind"] for other in others if other.name == "atomic"}) > 1 else op.name
 
 
 def serves_as_scratch(program: Program, operand: Operand) -> bool:
@@ -100,14 +109,14 @@ def serves_as_scratch(program: Program, operand: Operand) -> bool:
     return any(op.name == "load" and op.view.buffer is operand.buffer for op in feeding)
 
 
-def check_grid_races(program: Program, skeleton: Skeleton, errors: list[SafetyError]) -> list[Operand]:
+def check_grid_races(program: Program, skeleton: Skeleton, in_place: bool, errors: list[SafetyError]) -> list[Operand]:
     """Checks what the positions of blocks and windows show. Returns the outputs that are left for a run to check."""
     undecided, parallel = [], any(axis.parallel and axis.size != 1 for axis in program.axes)
-    for operand in program.outputs:
+    for operand in (o for o in program.outputs if (o.buffer.space is Space.GLOBAL) == in_place):
         ops, source = _accesses(program, operand.buffer), operand.source
-        only_atomics = all(op.name == "atomic" for op in ops) and len({op.params["kind"] for op in ops}) == 1
+        only_atomics = {_way(program, op) for op in ops} == {"atomic"}
         found: tuple[str, ...] | None = ()
-        if operand.buffer.space is not Space.GLOBAL:
+        if not in_place:
             if has_own_blocks(program, operand):
                 continue
             if (boxes := blocks_of(program, skeleton, operand)) is None:
@@ -117,7 +126,7 @@ def check_grid_races(program: Program, skeleton: Skeleton, errors: list[SafetyEr
                     program, operand, boxes
                 )
         elif parallel and not only_atomics and any(op.name in WRITES for op in ops):
-            many = [(op.name, boxes) for op in ops if (boxes := windows_of(program, skeleton, op))]
+            many = [(_way(program, op), boxes) for op in ops if (boxes := windows_of(program, skeleton, op))]
             found = overlap(program, operand, many) if many else ()
             found = found or (None if len(many) < len(ops) else found)
             source = next(op.source for op in ops if op.name in WRITES)
@@ -149,18 +158,19 @@ class _Owners(Checker):
     def __init__(self, program: Program, buffers: Collection[Buffer], answers: Answers | None) -> None:
         super().__init__(program, answers)
         self.ledgers = {
-            (buffer, op.name): Shadow(buffer, frozenset(range(len(buffer.shape))), INT, Space.BLOCK)
+            (buffer, _way(program, op)): Shadow(buffer, frozenset(range(len(buffer.shape))), INT, Space.BLOCK)
             for buffer in buffers
             for op in _accesses(program, buffer)
         }
 
     def default(self, op: Op, *inputs: Atom) -> list[Atom]:
-        if op.name in ACCESSES and (op.view.buffer, op.name) in self.ledgers and not is_quiet(op):
+        if op.name in ACCESSES and (op.view.buffer, _way(self.program, op)) in self.ledgers and not is_quiet(op):
             self._touch(op, inputs[0])
         return self.copy(op, inputs)
 
     def _touch(self, op: Op, mask: Atom) -> None:
         b, view, me, name = self.b, self.view(op.view), owner_number(self), op.view.buffer.name
+        way = _way(self.program, op)
         touched = both(self.lanes.truth(mask), inside(self.lanes, view))
 
         def foreign(kind: str) -> Atom:
@@ -173,7 +183,7 @@ class _Owners(Checker):
             )
             return f"parallel programs overlap in a write to `{name}`.", detail, _serialise(self.program)
 
-        clashes = b.any_of(*(foreign(kind) for kind in _CONFLICTS[op.name] if (view.buffer, kind) in self.ledgers))
+        clashes = b.any_of(*(foreign(kind) for kind in _CONFLICTS[way] if (view.buffer, kind) in self.ledgers))
         raced = both(self.lanes.truth(b.broadcast(clashes, view.shape)), touched)
         self.forbid(
             op,
@@ -182,7 +192,7 @@ class _Owners(Checker):
             lambda: self.first_lane(raced, view.shape),
             True,
         )
-        self.ledgers[view.buffer, op.name].store(self.lanes, view, b.select(foreign(op.name), -1, me), touched)
+        self.ledgers[view.buffer, way].store(self.lanes, view, b.select(foreign(way), -1, me), touched)
 
     def rewrite(self) -> Program:
         placed, rest = place_blocks(self)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import ClassVar
 
 from safepallas.analysis.moves import move, moved_inputs, repack
-from safepallas.analysis.predicates import Predicate, both, choose, either, negation
+from safepallas.analysis.predicates import Predicate, both, choose, dims_of, either, negation
 from safepallas.analysis.questions import Answers, answer
 from safepallas.analysis.regions import Shadow, edges, inside, is_quiet, seen_through
 from safepallas.checks.faults import Checker, Fault, check
@@ -248,6 +248,13 @@ class Taint(Checker):
             return either(both(*given), both(given[0], open_[1]), both(given[1], open_[0]))
         if op.name in ELEMENTWISE:
             return given[0] if op.name == "mark" else either(*given)
+        if op.name == "cumulate" and op.params["axis"] in dims_of(given[0]):  # it flows one way only
+            b, axis, back = self.b, op.params["axis"], op.params["reverse"]
+            place = b.sub(0, b.iota(shape, axis)) if back else b.iota(shape, axis)
+            first = b.reduce("min", b.select(lanes.mask(given[0], shape), place, shape[axis]), [axis])
+            return lanes.flag(
+                b.apply("ge", place, b.broadcast(first, shape, (d for d in range(len(shape)) if d != axis)))
+            )
         if op.name == "bitcast":
             return repack(lanes, op, given[0])
         count = moved_inputs(op) if op.name in MOVES or op.name == "gather" else 0
