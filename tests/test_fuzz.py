@@ -5,7 +5,7 @@ import pytest
 from fuzz.drafts import draw
 from fuzz.trials import Trial
 
-FOUND = [40, 54, 56, 161, 407, 1070]
+FOUND = [40, 54, 56, 161, 407, 1070, 4552]
 
 
 @pytest.mark.parametrize("seed", range(8))

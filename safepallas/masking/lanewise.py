@@ -202,6 +202,9 @@ class Lanewise(Accesses):
         packs = out.dtype.itemsize > x.dtype.itemsize
         return self.mark_lost(out, packs and both(data, negation(real(found))), [facts])
 
+    def _is_joined(self, x: Atom) -> bool:
+        return any(op.name == "concatenate" and x in op.inputs for op in self.program.definitions.values())
+
     def _move(self, op: Op, inputs: Sequence[Atom]) -> list[Atom]:
         outputs, number = self.copy(op, inputs), moved_inputs(op)
         given, steering = [self.of(x) for x in op.inputs[:number]], [self.of(x) for x in op.inputs[number:]]
@@ -222,7 +225,9 @@ class Lanewise(Accesses):
             return extents(pairs)
 
         found = follow([facts.extents for facts in given])
-        if op.name == "slice":  # the last lane of a running total is the total
+        if op.name == "slice" and first.scanned and self._is_joined(op.output):  # as in a roll, which only moves lanes
+            outputs = [self.mark_absent(outputs[0], negation(real(found)), first)]
+        elif op.name == "slice":  # the last lane of a running total is the total
             totals = {d for d in first.scanned if op.params["starts"][d] == op.inputs[0].shape[d] - 1}
             found = {along: p for along, p in found.items() if not along or not along <= totals}
         for facts, x in zip(steering, op.inputs[number:]):
