@@ -417,3 +417,14 @@ def test_steps_that_store_where_their_data_says_do_not_overwrite():
         o[to[...]] = x[...]
 
     assert_close(permute(X, np.arange(20)[::-1]), X[::-1])
+
+
+def test_a_position_past_the_end_is_absent():
+    @sp.safe_kernel(block={"M": 32})
+    def last_position(x: Float[In, "M N"], o: Int[Out, ""]):
+        o[...] = sp.index("M")[-1]
+
+    kernel = last_position.replace(dtype={"o": jnp.int32})
+    with refused(sp.PaddingError, "`sp.index`", at="o[...] ="):
+        kernel(X)
+    assert kernel.replace(block={"M": 20})(X) == 19

@@ -44,6 +44,7 @@ _RANGES: dict[str, Callable[..., Range | None]] = {
     "convert": lambda x: x,
     "multiple_of": lambda x: x,
     "absent_unless": lambda x, _: x,
+    "mark": lambda x, _: x,
     "loop": lambda count: (0, max(0, count[1] - 1)),
 }
 
@@ -148,7 +149,7 @@ class Scalars:
     def _linear_of(self, op: Op) -> Linear | None:
         if op.name == "iota":
             return lane(op.params["axis"])
-        if op.name == "absent_unless":
+        if op.name in ("absent_unless", "mark"):
             return self.linear(op.inputs[0])
         forms = [form for x in op.inputs if (form := self.linear(x)) is not None]
         if not forms or len(forms) != len(op.inputs):

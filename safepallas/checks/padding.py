@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from safepallas.analysis.predicates import Predicate, both, either, negation
-from safepallas.analysis.regions import inside, is_quiet
+from safepallas.analysis.regions import inside_along, is_quiet
 from safepallas.checks.faults import Fault
 from safepallas.checks.taint import Taint, is_clean, trace_each
 from safepallas.errors import PaddingError, SafetyError, listing
@@ -57,9 +57,12 @@ class _Absent(Taint):
         return buffer in self.sources and negation(self.edges.get(buffer, True))
 
     def loaded(self, op: Op, mask: Atom) -> Predicate:
-        return op.output in self.sources and negation(
-            both(self.lanes.truth(mask), inside(self.lanes, self.view(op.view)))
-        )
+        """Only a window may hang over. Any other index that strays is the bounds check's to report."""
+        if op.output not in self.sources:
+            return False
+        view = self.view(op.view)
+        windows = (inside_along(self.lanes, view, dim) for dim, span in enumerate(view.spans) if span.size)
+        return negation(both(self.lanes.truth(mask), *windows))
 
     def on_mark(self, op: Op, x: Atom, where: Atom) -> list[Atom]:
         marked = op.output in self.sources and self.lanes.truth(where)

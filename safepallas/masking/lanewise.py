@@ -129,7 +129,7 @@ class Lanewise(Accesses):
         facts = self.of(op.inputs[0])
         asked = extents((dims_of(part) or range(len(x.shape)), part) for part in parts_of(self.lanes.truth(mask)))
         self.facts[op.output] = replace(facts, extents=meet(facts.extents, asked), uniform=False)
-        return x
+        return self.mark_absent(x, negation(real(asked)), Facts(origins=frozenset({"sp.index"})))
 
     def on_edge_mask(self, op: Op, mask: Atom) -> Atom:
         self.facts[op.output] = Facts(from_mask=True)
