@@ -30,7 +30,7 @@ def lowered(function, x, platform):
 class SwapPastTheEdge:
     """A swap on a ragged array runs out of bounds, because it has no mask."""
 
-    needs, symptom = (0, 10), "Out-of-bounds swap" if jax.__version_info__ >= (0, 11) else "assert in_bounds_shape"
+    needs, symptom = (0, 10), "Out-of-bounds swap" if jax.__version_info__ >= (0, 11) else "in swap_buffer_content"
     arguments, right = (ROWS[:20], ROWS[:20] + 1), ROWS[:20] + 1
 
     def raw():
