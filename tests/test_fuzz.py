@@ -1,11 +1,15 @@
-"""A short run of the random kernels, and the seeds that once showed a fault."""
+"""A short run of the random kernels, the kernels that once showed a fault, and the workers of a long run."""
+
+from pathlib import Path
 
 import jax
 import pytest
-from fuzz.drafts import draw
-from fuzz.trials import Trial
+from fuzz.drafts import Draft
+from fuzz.drawing import draw
+from fuzz.trials import Trial, WrongAnswer
+from fuzz.workers import in_workers
 
-FOUND = [40, 54, 56, 161, 407, 1070, 4552]
+FOUND = sorted(Path(__file__).parent.glob("fuzz/found/*.txt"))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -23,6 +27,24 @@ def test_a_random_kernel_matches_numpy_in_the_interpreters(way, seed):
     Trial(draw(seed)).run(way)
 
 
-@pytest.mark.parametrize("seed", FOUND)
-def test_a_kernel_that_once_failed_matches_numpy(seed):
-    Trial(draw(seed)).run("cpu")
+@pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
+def test_a_kernel_that_once_failed_matches_numpy(path):
+    Trial(Draft.parse(path.read_text())).run("cpu")
+
+
+def test_a_printed_kernel_can_be_read_back():
+    for draft in map(draw, range(100)):
+        assert Draft.parse(str(draft)) == draft
+
+
+def test_a_kernel_that_differs_from_the_model_is_wrong():
+    trial = Trial(draw(0))
+    trial.wanted[-1].flat[-1] += 1 + trial.draft.outputs[-1].tolerance
+    with pytest.raises(WrongAnswer):
+        trial.run("cpu")
+
+
+def test_a_run_outlives_workers_that_crash_or_hang():
+    tasks = ["[1, 2]", "(n or __import__('os')._exit(1) for n in (3, 0))", "__import__('time').sleep(99)", "[4]"]
+    endings = [(results, ending) for _, results, ending in in_workers(eval, tasks, count=1, patience=1)]
+    assert endings == [([1, 2], "done"), ([3], "crashed"), ([], "hung"), ([4], "done")]

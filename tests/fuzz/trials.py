@@ -1,116 +1,24 @@
-"""Builds a drafted kernel with safepallas, and runs it in each of the ways that must agree with the model."""
+"""Runs a drafted kernel in each of the ways that must agree with the model."""
 
-import linecache
-import math
 from dataclasses import replace
+from functools import cached_property
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import jaxtyping
 import numpy as np
 from helpers import plainly
-from jax import lax
-from jax.experimental.pallas import tpu as pltpu
 
-import safepallas as sp
 from fuzz import model
+from fuzz.builds import build, raw_order
 from safepallas.backends import NO_FAULT, cpu
 from safepallas.ir.interpreter import Rewriter
 from safepallas.ir.program import INT, Var
 from safepallas.plan import plan
 
 
-def _merge(x, axis):
-    return x.reshape(*x.shape[: axis - 1], math.prod(x.shape[axis - 1 : axis + 1]), *x.shape[axis + 1 :])
-
-
-def _scan(step, x, axis):
-    rows = jnp.moveaxis(x, axis, 0)
-    return lax.scan(lambda carry, row: (step(carry, row),) * 2, jnp.ones_like(rows[0]), rows)
-
-
-def _while_loop(count, step, carry):
-    return lax.while_loop(lambda state: state[0] != count, lambda state: (state[0] + 1, step(*state)), (0, carry))[1]
-
-
-def _store(ref, value):
-    ref[...] = jnp.broadcast_to(value, ref.shape).astype(ref.dtype)
-
-
-def _body(draft, step, is_last):
-    scope = {
-        "jnp": jnp,
-        "lax": lax,
-        "sp": sp,
-        "step": step,
-        "is_last": is_last,
-        "cast": jnp.astype,
-        "everything": lambda ref: ref[...],
-        "merge": _merge,
-        "padded": lambda ref: ref[...],
-        "positions": lambda x, axis: lax.broadcasted_iota(np.int32, x.shape, axis),
-        "scan": _scan,
-        "softmax": jax.nn.softmax,
-        "store": _store,
-        "while_loop": _while_loop,
-    }
-    name = f"seed_{draft.seed}.py"
-    linecache.cache[name] = len(draft.source), None, draft.source.splitlines(True), name
-    exec(compile(draft.source, name, "exec"), scope)
-    return scope["body"]
-
-
-def _halo(axis, before, after, width):
-    return {axis: eval(f"lambda {axis}: sp.ds({axis} * {width} - {before}, {width + before + after})")}
-
-
-def _typed(draft):
-    body = _body(draft, sp.program_id, sp.is_last)
-    body.__annotations__ = {r.name: jaxtyping.Shaped[getattr(sp, r.kind), " ".join(r.axes)] for r in draft.refs}
-    return sp.safe_kernel(
-        body,
-        block=draft.block,
-        init={ref.name: ref.init for ref in draft.refs if ref.init is not None},
-        dtype={ref.name: jnp.dtype(ref.dtype) for ref in draft.refs if "In" not in ref.kind},
-        window={ref.name: _halo(*ref.halo, draft.block[ref.halo[0]]) for ref in draft.refs if ref.halo},
-        steps=dict.fromkeys(draft.backwards, reversed),
-    )
-
-
-def _raw(draft):
-    order, out = list(draft.grid), draft.output
-    step = lambda axis: sp.program_id(order.index(axis))
-    body = _body(draft, step, lambda axis: step(axis) == draft.grid[axis] - 1)
-    inputs = [ref for ref in draft.refs if "In" in ref.kind]
-
-    def kernel(*refs):
-        named = dict(zip([ref.name for ref in (*inputs, *draft.refs[draft.refs.index(out) :])], refs))
-
-        @sp.when(sum(map(step, draft.sequential)) == 0)
-        def _():
-            for ref in draft.refs:
-                if ref.init is not None or ref.kind == "InOut":
-                    _store(named[ref.name], refs[len(inputs) - 1][...] if ref.init is None else ref.init)
-
-        body(*(named[ref.name] for ref in draft.refs))
-
-    def spec(ref):
-        shape = [draft.block.get(axis, draft.sizes[axis]) for axis in ref.axes]
-        return sp.BlockSpec(shape, lambda *ids: tuple(dict(zip(order, ids)).get(axis, 0) for axis in ref.axes))
-
-    return sp.pallas_call(
-        kernel,
-        jax.ShapeDtypeStruct(draft.shape(out), out.dtype),
-        grid=tuple(draft.grid.values()),
-        in_specs=[spec(ref) for ref in inputs],
-        out_specs=spec(out),
-        scratch_shapes=[
-            pltpu.VMEM(tuple(dim.width for dim in draft.dims(ref.axes)), jnp.dtype(ref.dtype))
-            for ref in draft.refs
-            if ref.kind == "Scratch"
-        ],
-    )
+class WrongAnswer(AssertionError):
+    pass
 
 
 def _backwards(program):
@@ -125,11 +33,13 @@ def _backwards(program):
 
 def _run(kernel, arguments, change, plain):
     launch, arrays = kernel.prepared(tuple(arguments), {})
-    program = change(plan(launch.program, on_device=False).program)
+    checked = plan(launch.program, on_device=False)
+    program = change(checked.program)
     run = jax.jit(lambda *arrays: cpu.run(program, [*launch.before(*arrays), *program.constants], plain=plain))
-    [output], record = run(*arrays)
-    assert record is None or record[0] == NO_FAULT
-    return output
+    outputs, record = run(*arrays)
+    if record is not None and record[0] != NO_FAULT:
+        raise checked.error(record)
+    return launch.after(outputs)
 
 
 def _shuffled(kernel, arguments):
@@ -146,25 +56,47 @@ def _chunked(kernel, arguments):
         return _run(kernel, arguments, lambda program: program, plain=False)
 
 
-WAYS = {
-    "plain": lambda kernel, arguments: plainly(kernel)(*arguments),
-    "cpu": lambda kernel, arguments: kernel.on("cpu")(*arguments),
-    "chunked": _chunked,
-    "shuffled": _shuffled,
-    "tpu-interpret": lambda kernel, arguments: kernel.on("tpu-interpret")(*arguments),
-    "gpu-interpret": lambda kernel, arguments: kernel.on("gpu-interpret")(*arguments),
-}
+_FROM_INSIDE = {"chunked": _chunked, "shuffled": _shuffled}
+"""These ways reach into the CPU runtime, and so run one element of a `vmap`."""
+WAYS = ["cpu", "plain", *_FROM_INSIDE, "tpu-interpret", "gpu-interpret"]
 
 
 class Trial:
     def __init__(self, draft):
-        self.draft, self.wanted = draft, model.expected(draft, {"merge": _merge})
-        self.kernel = (_typed if draft.typed else _raw)(draft)
+        self.draft, self.kernel = draft, build(draft)
+        self.inputs = draft.inputs if draft.typed else raw_order(draft)
+        self.flat = [draft.arguments(copy) for copy in range(draft.copies or 1)]
+
+    def _unflattened(self, ref, x):
+        parts = (self.draft.batch if axis == "batch" else [n] for axis, n in zip(ref.axes, x.shape))
+        return x.reshape([n for part in parts for n in part])
+
+    def _arguments(self, copy):
+        return [self._unflattened(ref, self.flat[copy][self.draft.inputs.index(ref)]) for ref in self.inputs]
+
+    @cached_property
+    def wanted(self):
+        """For each output, its value in each element of the `vmap`."""
+        copies = zip(*(model.expected(self.draft, arguments) for arguments in self.flat))
+        return [np.stack([self._unflattened(ref, x) for x in own]) for ref, own in zip(self.draft.outputs, copies)]
+
+    def _mapped(self, kernel):
+        given = zip(self.inputs, zip(*map(self._arguments, range(self.draft.copies))))
+        arguments = [own[0] if ref.mapped is None else np.stack(own, ref.mapped) for ref, own in given]
+        return jax.vmap(kernel, tuple(ref.mapped for ref in self.inputs))(*arguments)
 
     def run(self, way):
         if way == "checks":
-            self.kernel.prepared(tuple(self.draft.arguments()), {})
+            self.kernel.prepared(tuple(self._arguments(0)), {})
             return
-        got = np.asarray(WAYS[way](self.kernel, self.draft.arguments()), np.float64)
-        assert got.shape == self.wanted.shape
-        np.testing.assert_allclose(got, self.wanted, 0, self.draft.tolerance, False, f"{way}, {self.draft}")
+        is_mapped = self.draft.copies and way not in _FROM_INSIDE
+        if way in _FROM_INSIDE:
+            outputs = _FROM_INSIDE[way](self.kernel, self._arguments(0))
+        else:
+            kernel = plainly(self.kernel) if way == "plain" else self.kernel.on(way)
+            outputs = self._mapped(kernel) if is_mapped else kernel(*self._arguments(0))
+        for ref, got, wanted in zip(self.draft.outputs, jax.tree.leaves(outputs), self.wanted, strict=True):
+            got, wanted = np.asarray(got, np.float64), wanted if is_mapped else wanted[0]
+            if got.shape != wanted.shape or not (abs(got - wanted) <= ref.tolerance).all():
+                with np.printoptions(threshold=60, linewidth=120):
+                    raise WrongAnswer(f"`{ref.name}` is\n{got}\nand NumPy gives\n{wanted}")

@@ -154,15 +154,25 @@ class Statements:
         order = tuple(self.rng.sample(range(len(v.dims)), len(v.dims)))
         return derived(f"{v.text}.transpose({order})", [v.dims[axis] for axis in order], v.bound, v)
 
-    def contract(self, v):
-        v, w = alike(v, self.pick(), bound=SMALL)
+    def product(self, v, w, kept):
+        """Contracts every dimension but those kept. Narrow operands of one dtype stay as they are."""
+        option = ""
+        if v.dtype == w.dtype in ("bfloat16", "float16", "int8"):
+            option = f", preferred_element_type='{numeric(v).dtype}'"
+        else:
+            v, w = alike(v, w, bound=SMALL)
         letters = {dim: chr(97 + number) for number, dim in enumerate(dict.fromkeys((*v.dims, *w.dims)))}
+        terms = math.prod(dim.width for dim in letters if dim not in kept)
+        spelled = ["".join(letters[dim] for dim in dims) for dims in (v.dims, w.dims, kept)]
+        text = "jnp.einsum('{},{}->{}', {}, {}{})".format(*spelled, v.text, w.text, option)
+        return derived(text, kept, v.bound * w.bound * terms, v, w, dtype=numeric(v).dtype)
+
+    def contract(self, v):
+        w = self.pick()
         if all(len(set(x.dims)) == len(x.dims) > 0 for x in (v, w)):
-            kept = self.rng.sample(list(letters), self.rng.randint(0, min(2, len(letters))))
-            terms = math.prod(dim.width for dim in letters if dim not in kept)
-            spelled = ["".join(letters[dim] for dim in dims) for dims in (v.dims, w.dims, kept)]
-            text = "jnp.einsum('{},{}->{}', {}, {})".format(*spelled, v.text, w.text)
-            return derived(text, kept, v.bound * w.bound * terms, v, w) if terms < LARGE else None
+            dims = list(dict.fromkeys((*v.dims, *w.dims)))
+            result = self.product(v, w, self.rng.sample(dims, self.rng.randint(0, min(2, len(dims)))))
+            return result if result.bound < 2**22 else None
 
     def branch(self, v):
         v, w = alike(v, self.partner(v))
