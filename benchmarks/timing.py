@@ -12,8 +12,12 @@ def seconds(function, *arguments):
 
 
 def best_of(functions, arguments, rounds):
-    """The least time of each function. They take turns, so that a busy machine slows all alike."""
-    times = [[seconds(function, *arguments) for function in functions] for _ in range(rounds)]
+    """The least time of each function. They take turns, so that a busy machine slows all alike.
+
+    A turn is two calls, since the first pays for what the function before it did to the caches.
+    """
+    turn = lambda function: min(seconds(function, *arguments) for _ in range(2))
+    times = [list(map(turn, functions)) for _ in range(rounds)]
     return [min(column) for column in zip(*times)]
 
 

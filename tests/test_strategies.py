@@ -9,7 +9,7 @@ from kernels import CASES
 
 import safepallas as sp
 from safepallas import In, Out
-from safepallas.backends.cpu import widening
+from safepallas.backends.cpu import budgets, widening
 from safepallas.targets import Target
 
 
@@ -28,7 +28,7 @@ def test_a_pointwise_or_reducing_kernel_becomes_one_program(name):
 
 @pytest.mark.parametrize("name", ["row_argmax", "running_sum", "flash_attention", "moments", "total"])
 def test_overlapping_chunks_and_strips_change_no_result(name, monkeypatch):
-    monkeypatch.setattr(widening, "IN_CACHE", 256)
+    monkeypatch.setattr(budgets, "IN_CACHE", 256)
     case = CASES[name]
     kernel = case.kernel.replace(block={axis: 8 for axis, size in case.kernel.options.block.items() if size})
     arguments = case.arguments(case.sizes("ragged") | {"N": 21, "S": 21})
@@ -36,7 +36,7 @@ def test_overlapping_chunks_and_strips_change_no_result(name, monkeypatch):
 
 
 def test_positions_follow_their_chunk(monkeypatch):
-    monkeypatch.setattr(widening, "IN_CACHE", 256)
+    monkeypatch.setattr(budgets, "IN_CACHE", 256)
 
     @sp.safe_kernel(block={"M": 8, "N": 8}, sequential=("N",), init={"steps": 0})
     def kernel(x: Float[In, "M N"], o: Float[Out, "M N"], steps: Int32[sp.Scratch, ""]):

@@ -124,12 +124,15 @@ class Emitter(Interpreter[Array]):
         values, self.held = [self.held[buffer] for buffer in buffers], outer
         return list(values)
 
-    def on_cond(self, op: Op, which: Array) -> None:
-        buffers = self.changed_by([op])
+    def branch(self, which: Array, buffers: Sequence[Buffer], runs: Sequence[Callable[[], object]]) -> None:
+        """Calls run number `which`, a bool or an int32, in a branch that carries `buffers`."""
         values = [self.held[buffer] for buffer in buffers]
-        branches = [partial(self.threaded, buffers, partial(self.run, region), values) for region in op.regions]
-        results = lax.cond(which, *branches[::-1]) if op.inputs[0].dtype == BOOL else lax.switch(which, branches)
+        branches = [partial(self.threaded, buffers, run, values) for run in runs]
+        results = lax.cond(which, *branches[::-1]) if which.dtype == BOOL else lax.switch(which, branches)
         self.held.update(zip(buffers, results))
+
+    def on_cond(self, op: Op, which: Array) -> None:
+        self.branch(which, self.changed_by([op]), [partial(self.run, region) for region in op.regions])
 
     def repeat(self, count: Any, buffers: Sequence[Buffer], run: Callable[[Array], object], **options: Any) -> None:
         """Calls `run(index)` in a loop that carries `buffers`."""
@@ -149,9 +152,12 @@ class Emitter(Interpreter[Array]):
 
         self.repeat(count, self.changed_by([op]), run, **options)
 
-    def on_while(self, op: Op) -> None:
+    def repeat_while(self, op: Op, goes_on: Callable[[Array], Array], run: Callable[[], object]) -> None:
+        """`goes_on` takes what the op's register holds."""
         buffers = self.changed_by([op])
-        flag = buffers.index(op.view.buffer)
-        body = partial(self.threaded, buffers, partial(self.run, op.regions[0]))
-        results = lax.while_loop(lambda values: values[flag], body, [self.held[buffer] for buffer in buffers])
+        flag, values = buffers.index(op.view.buffer), [self.held[buffer] for buffer in buffers]
+        results = lax.while_loop(lambda values: goes_on(values[flag]), partial(self.threaded, buffers, run), values)
         self.held.update(zip(buffers, results))
+
+    def on_while(self, op: Op) -> None:
+        self.repeat_while(op, lambda flag: flag, partial(self.run, op.regions[0]))

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from safepallas import _jax
+from safepallas.backends.cpu.windows import FLUSH, Extent, hostile, read, write
 from safepallas.backends.emitter import Array, Emitter
 from safepallas.backends.supplied.reductions import arg_reduce
 from safepallas.ir import numerics
-from safepallas.ir.program import BOOL, INT, Buffer, Op, Shape, Space, View, is_const, walk
+from safepallas.ir.program import BOOL, INT, Buffer, Op, Space, View, is_const, walk
 
 RECORD = Buffer("the fault record", (), INT, Space.SCALAR)
 RANDOM_STATE = Buffer("the generator's state", (), INT, Space.SCALAR)
@@ -23,35 +23,11 @@ _STATE = {"check": RECORD, "prng_seed": RANDOM_STATE, "prng_bits": RANDOM_STATE,
 _SCATTERS = {"sum": "add", "max": "max", "min": "min"}
 
 
-def hostile(shape: Shape, dtype: Any) -> Array:
-    """What padding and unwritten memory hold: values that no reduction or comparison can absorb by luck."""
-    if _jax.is_key(dtype):
-        return jnp.zeros(shape, dtype)
-    if numerics.is_float(dtype):
-        return jnp.full(shape, jnp.nan, dtype)
-    odd = sum((lax.broadcasted_iota(INT, shape, dim) for dim in range(len(shape))), jnp.zeros(shape, INT)) & 1 == 1
-    return jnp.where(odd, *(numerics.identity(kind, dtype).value for kind in ("max", "min")))
-
-
-def window(x: Array, starts: Sequence[Any], sizes: Sequence[int]) -> Array:
-    if tuple(sizes) == x.shape:
-        return x
-    return lax.dynamic_slice(x, [jnp.asarray(start, INT) for start in starts], sizes, allow_negative_indices=False)
-
-
-def with_window(x: Array, starts: Sequence[Any], value: Array) -> Array:
-    if value.shape == x.shape:
-        return value
-    return lax.dynamic_update_slice(
-        x, value, [jnp.asarray(start, INT) for start in starts], allow_negative_indices=False
-    )
-
-
 class Body(Emitter):
     def __init__(self) -> None:
         super().__init__()
-        self.placed: dict[Buffer, tuple[Array, list[Any], list[int]]] = {}
-        """For a block that is only read: its padded array, its start there, and the dimensions that it keeps."""
+        self.placed: dict[Buffer, tuple[Array, list[Extent]]] = {}
+        """For a block that is only read: its array, and where it lies there. Each load reads the array itself."""
 
     def changed_by(self, ops: Sequence[Op]) -> list[Buffer]:
         state = dict.fromkeys(_STATE[op.name] for op in walk(ops) if op.name in _STATE)
@@ -71,41 +47,46 @@ class Body(Emitter):
 
     # Memory
 
-    def _locate(self, view: View) -> tuple[Array, list[tuple[Any, int | None, int]]]:
-        """The array that holds a view, and the start, size and stride along each of its dimensions."""
-        spans = [(self.read(span.start), span.size, span.stride) for span in view.spans]
+    def _locate(self, view: View) -> tuple[Array, list[Extent]]:
+        """The array that holds a view, and the view's extent along each of its dimensions."""
+        extents = [
+            Extent(
+                self.read(s.start), s.size, s.stride, (s.size, s.size) if s.size and (s.spills or s.length) else FLUSH
+            )
+            for s in view.spans
+        ]
         if view.buffer in self.held:
-            return self.held[view.buffer], spans
-        array, origin, kept = self.placed[view.buffer]
-        located: list[tuple[Any, int | None, int]] = [(start, None, 1) for start in origin]
-        for dim, (start, size, stride) in zip(kept, spans):
-            located[dim] = (origin[dim] + start, size, stride)
-        return array, located
+            return self.held[view.buffer], extents
+        array, block = self.placed[view.buffer]
+        own = iter(extents)
 
-    def _is_box(self, view: View) -> bool:
-        return not view.gather_shape and not any(
-            s.spills or s.length or (s.stride > 1 and s.size != 1) for s in view.spans
-        )
+        def within(block: Extent) -> Extent:
+            if block.size is None:
+                return block
+            start, size, stride, margin = next(own)
+            hangs = FLUSH if size is None else (min(size, block.margin[0]), min(size, block.margin[1]))
+            return Extent(block.start + start, size, stride, max(margin, hangs))
 
-    def _positions(self, view: View, spans: Sequence[tuple[Any, int | None, int]]) -> tuple[Array, ...]:
+        return array, list(map(within, block))
+
+    def _is_box(self, view: View, extents: Sequence[Extent]) -> bool:
+        return not view.gather_shape and all(extent.stride == 1 or extent.size == 1 for extent in extents)
+
+    def _positions(self, view: View, extents: Sequence[Extent]) -> tuple[Array, ...]:
         """For each dimension, the position of every lane."""
         shape, found = view.shape, []
         dims = iter(range(len(view.gather_shape), len(shape)))
-        for start, size, stride in spans:
+        for start, size, stride, _ in extents:
             start = lax.broadcast_in_dim(jnp.asarray(start, INT), shape, range(jnp.ndim(start)))
             found.append(start if size is None else start + lax.broadcasted_iota(INT, shape, next(dims)) * stride)
         return tuple(found)
 
-    def _rows(
-        self, view: View, spans: Sequence[tuple[Any, int | None, int]]
-    ) -> tuple[Array, tuple[int, ...], tuple[int, ...]] | None:
+    def _rows(self, view: View, extents: Sequence[Extent]) -> tuple[Array, tuple[int, ...], tuple[int, ...]] | None:
         """For a gather of plain windows: their starts, the lanes' window dimensions, and the array's others."""
-        if not view.gather_shape or not self._is_box(
-            View(view.buffer, tuple(s for s in view.spans if s.size is not None))
-        ):
+        if not view.gather_shape or any(any(e.margin) or (e.stride > 1 and e.size != 1) for e in extents):
             return None
-        starts = jnp.stack([jnp.broadcast_to(jnp.asarray(start, INT), view.gather_shape) for start, _, _ in spans], -1)
-        picked = tuple(dim for dim, (_, size, _) in enumerate(spans) if size is None)
+        starts = jnp.stack([jnp.broadcast_to(jnp.asarray(e.start, INT), view.gather_shape) for e in extents], -1)
+        picked = tuple(dim for dim, extent in enumerate(extents) if extent.size is None)
         return starts, tuple(range(len(view.gather_shape), len(view.shape))), picked
 
     def on_alloc(self, op: Op) -> None:
@@ -115,38 +96,36 @@ class Body(Emitter):
         view = op.view
         if 0 in view.shape or 0 in view.buffer.shape:
             return hostile(view.shape, op.output.dtype)
-        array, spans = self._locate(view)
-        sizes = [size or 1 for _, size, _ in spans]
-        if self._is_box(view):
-            return window(array, [start for start, _, _ in spans], sizes).reshape(view.shape)
-        if rows := self._rows(view, spans):
+        array, extents = self._locate(view)
+        if self._is_box(view, extents):
+            return read(array, extents).reshape(view.shape)
+        if rows := self._rows(view, extents):
             numbers = lax.GatherDimensionNumbers(rows[1], rows[2], tuple(range(array.ndim)))
-            return lax.gather(array, rows[0], numbers, sizes, mode="clip")
-        return array.at[self._positions(view, spans)].get(mode="clip", wrap_negative_indices=False)
+            return lax.gather(array, rows[0], numbers, [extent.width for extent in extents], mode="clip")
+        return array.at[self._positions(view, extents)].get(mode="clip", wrap_negative_indices=False)
 
     def on_store(self, op: Op, mask: Array, value: Array) -> None:
+        self._store(op, None if is_const(op.inputs[0], True) else mask, value)
+
+    def on_atomic(self, op: Op, mask: Array, value: Array) -> None:
+        self.on_store(op, mask, value)
+
+    def _store(self, op: Op, mask: Array | None, value: Array) -> None:
         view, kind = op.view, op.params.get("kind")
         if 0 in view.shape or 0 in view.buffer.shape:
             return
-        array, spans = self._locate(view)
-        masked = not is_const(op.inputs[0], True)
-        if self._is_box(view):
-            starts, sizes = [start for start, _, _ in spans], [size or 1 for _, size, _ in spans]
-            old = window(array, starts, sizes).reshape(view.shape) if masked or kind else value
-            value = self._combine(kind, old, value) if kind else value
-            self.held[view.buffer] = with_window(
-                array, starts, jnp.reshape(lax.select(mask, value, old) if masked else value, sizes)
-            )
-        elif kind == "sum" and value.dtype != BOOL and (rows := self._rows(view, spans)):
+        array, extents = self._locate(view)
+        where = lambda yes, no: yes if mask is None else jnp.where(mask, yes, no)
+        if self._is_box(view, extents):
+            old = read(array, extents).reshape(view.shape) if kind or mask is not None else value
+            array = write(array, extents, where(self._combine(kind, old, value) if kind else value, old))
+        elif kind == "sum" and value.dtype != BOOL and (rows := self._rows(view, extents)):
             numbers = lax.ScatterDimensionNumbers(rows[1], rows[2], tuple(range(array.ndim)))
-            self.held[view.buffer] = lax.scatter_add(
-                array, rows[0], jnp.where(mask, value, jnp.zeros_like(value)), numbers, mode="clip"
-            )
+            array = lax.scatter_add(array, rows[0], where(value, jnp.zeros_like(value)), numbers, mode="clip")
         else:
-            first, *rest = self._positions(view, spans)
-            self.held[view.buffer] = self._scatter(kind, array, (jnp.where(mask, first, array.shape[0]), *rest), value)
-
-    on_atomic = on_store
+            first, *rest = self._positions(view, extents)
+            array = self._scatter(kind, array, (where(first, array.shape[0]), *rest), value)
+        self.held[view.buffer] = array
 
     def _combine(self, kind: str, x: Array, y: Array) -> Array:
         name = numerics.COMBINERS[kind]

@@ -12,6 +12,9 @@ from dataclasses import replace
 from safepallas.analysis.lanes import Lanes
 from safepallas.analysis.threads import Thread, follow
 from safepallas.analysis.unsharing import unshare
+from safepallas.backends.cpu import budgets
+from safepallas.backends.cpu.batches import choose_batches, has_loop
+from safepallas.backends.cpu.budgets import fits_memory, largest_value
 from safepallas.backends.cpu.merging import only_accumulates
 from safepallas.ir.numerics import COMPARISONS
 from safepallas.ir.program import (
@@ -26,22 +29,8 @@ from safepallas.ir.program import (
     Program,
     Var,
     const,
-    walk,
 )
 from safepallas.resizing import Resize
-
-IN_CACHE = 2**17
-"""The lanes of a value that stays in a core's cache, with a few more like it, from one step of a loop to the next."""
-
-
-def largest_value(program: Program) -> int:
-    shapes = [var.shape for op in walk(program.body) for var in op.outputs] + [o.buffer.shape for o in program.outputs]
-    return max(map(math.prod, shapes), default=1)
-
-
-def memory_budget(program: Program) -> int:
-    """The most lanes that a value may be widened to."""
-    return max([2**22, *(math.prod(operand.shape) * 5 // 4 for operand in program.operands)])
 
 
 class _Widen(Resize):
@@ -91,7 +80,7 @@ def _widened(program: Program, axis: Axis, most_lanes: float) -> Program | None:
     # Chunks overlap, which an update in place would apply twice.
     if count > 1 and axis.parallel and all(operand.argument is None for operand in program.outputs):
         return _Widen(program, thread, count).rewrite()
-    return wide if largest_value(wide) <= max(memory_budget(program), largest_value(program)) else None
+    return wide if fits_memory(wide) or largest_value(wide) <= largest_value(program) else None
 
 
 def _widen_all(program: Program, most_lanes: float) -> Program:
@@ -105,5 +94,6 @@ def _widen_all(program: Program, most_lanes: float) -> Program:
 def widen(program: Program) -> Program:
     """Widens every axis that can be: to the whole array if no loop is then left, and else to fit the cache."""
     whole = _widen_all(program, math.inf)
-    looping = any(axis.size != 1 for axis in whole.axes) or any(op.name in ("loop", "while") for op in walk(whole.body))
-    return _widen_all(program, IN_CACHE) if looping else whole
+    batches = choose_batches(whole)
+    looping = has_loop(whole) or any(axis.size != batches.get(axis, 1) for axis in whole.axes)
+    return _widen_all(program, budgets.IN_CACHE) if looping else whole
