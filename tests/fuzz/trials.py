@@ -1,5 +1,6 @@
 """Runs a drafted kernel in each of the ways that must agree with the model."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from unittest import mock
@@ -46,13 +47,15 @@ def _shuffled(kernel, arguments):
     """The plain loop with its parallel programs in another order, and finite garbage in place of the usual."""
     rng = np.random.default_rng(0)
     garbage = lambda shape, dtype: jnp.asarray(rng.integers(-99, 99, shape) * rng.integers(2, size=shape)).astype(dtype)
-    with mock.patch.object(cpu.body, "hostile", garbage), mock.patch.object(cpu.runtime, "hostile", garbage):
+    with ExitStack() as patches:
+        for module in (cpu.body, cpu.runtime, cpu.tiling, cpu.windows):
+            patches.enter_context(mock.patch.object(module, "hostile", garbage))
         return _run(kernel, arguments, _backwards, plain=True)
 
 
 def _chunked(kernel, arguments):
     """The fast strategies with so small a cache that they cut these arrays into chunks, as they do large ones."""
-    with mock.patch.object(cpu.widening, "IN_CACHE", 12):
+    with mock.patch.object(cpu.budgets, "IN_CACHE", 12):
         return _run(kernel, arguments, lambda program: program, plain=False)
 
 

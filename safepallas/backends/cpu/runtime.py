@@ -11,10 +11,10 @@ import numpy as np
 
 from safepallas.analysis.scalars import Scalars
 from safepallas.backends import NO_FAULT, record_length
-from safepallas.backends.cpu.tiling import Tiling
 from safepallas.backends.cpu.batches import choose_batches
 from safepallas.backends.cpu.body import PRINTED, RANDOM_STATE, RECORD
 from safepallas.backends.cpu.lockstep import Lockstep
+from safepallas.backends.cpu.tiling import Tiling
 from safepallas.backends.cpu.windows import Extent, hostile
 from safepallas.backends.emitter import Array
 from safepallas.ir.program import INT, Axis, Program, walk
