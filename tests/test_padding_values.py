@@ -55,6 +55,21 @@ def reversed_sums(x):
     return x[:, ::-1].cumsum(1)[:, ::-1]
 
 
+def recurrence(x, reverse=False):
+    """`h = h / 2 + x`, whose operator does not commute, and has a constant among its operands."""
+    combine = lambda old, new: (old[0] * new[0], old[1] * new[0] + new[1])
+    return lax.associative_scan(combine, (jnp.full(x.shape, 0.5), x), reverse, 1)[1]
+
+
+def np_recurrence(x):
+    return (x * 2.0 ** np.arange(x.shape[1])).cumsum(1) / 2.0 ** np.arange(x.shape[1])
+
+
+def gathered_from_padding(xp, x):
+    column = x[:, 6:7]
+    return x.sum(1) + (xp.take_along_axis(column, xp.zeros_like(column, int) + (column > 0), 0).sum(1) + 1)
+
+
 def by_rows(x):
     return lax.scan(lambda total, column: (total + column, total + column), jnp.zeros(len(x)), x.T)
 
@@ -97,6 +112,20 @@ COMBINING = {
     "cumlogsumexp": (lambda x: lax.cumlogsumexp(x, 1), lambda x: np.log(np.exp(x).cumsum(1))),
     "running_total": same(lambda xp, x: (x + 1).cumsum(1)[:, -1]),
     "associative_scan": (lambda x: lax.associative_scan(jnp.add, x, axis=1), lambda x: x.cumsum(1)),
+    "associative_scan_reversed": (lambda x: lax.associative_scan(jnp.add, x, True, 1), reversed_sums),
+    "associative_scan_then_mean": (lambda x: recurrence(x).mean(1), lambda x: np_recurrence(x).mean(1)),
+    "associative_scan_total": (lambda x: recurrence(x)[:, -1], lambda x: np_recurrence(x)[:, -1]),
+    "associative_scan_of_pairs_reversed": (lambda x: recurrence(x, True), lambda x: np_recurrence(x[:, ::-1])[:, ::-1]),
+    "associative_scan_twice": (lambda x: recurrence(recurrence(x)), lambda x: np_recurrence(np_recurrence(x))),
+    "associative_scan_over_a_gap": (
+        lambda x: recurrence(jnp.tile(x, 2))[:, 8:],
+        lambda x: np_recurrence(np.tile(x, 2))[:, 5:],
+    ),
+    "associative_scan_of_bools": (
+        lambda x: lax.associative_scan(jnp.logical_xor, x < -0.5, True, 1).sum(1),
+        lambda x: (reversed_sums(x < -0.5) % 2).sum(1),
+    ),
+    "associative_scan_in_vmap": (jax.vmap(lambda row: lax.associative_scan(jnp.add, row, True)), reversed_sums),
     "sort": same(lambda xp, x: xp.sort(-x, 1)),
     "sort_descending": (lambda x: jnp.sort(x, 1, descending=True), lambda x: -np.sort(-x, 1)),
     "argsort": same(lambda xp, x: xp.argsort(-x, 1)),
@@ -139,6 +168,9 @@ MOVING = {
     "slices": same(lambda xp, x: x[:, 1:].mean(1) + x[:, :6].max(1) + x[:, 2]),
     "strided_slices": same(lambda xp, x: x[:, ::2].mean(1) + x[:, 1::3].var(1)),
     "slice_of_padding_alone": same(lambda xp, x: x[:, 5:].sum(1) + x[:, 6:].prod(1)),
+    "gather_in_a_column_of_padding": same(gathered_from_padding),
+    "reshape_a_column_of_padding": same(lambda xp, x: x.sum(1) + x[:, 6:7].reshape(-1).sum() + 1),
+    "stack_columns_of_padding": same(lambda xp, x: x.sum(1) + xp.stack([x[:, 6:7]] * 2).sum((0, 2)) + 1),
     "dynamic_slice": (
         lambda x: lax.dynamic_slice_in_dim(x, (x[0, 0] < 0) * 3, 4, 1).mean(1),
         lambda x: x[:, 3:].mean(1),

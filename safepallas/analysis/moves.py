@@ -27,6 +27,22 @@ def reshape_groups(before: Shape, after: Shape) -> list[tuple[list[int], list[in
     return groups
 
 
+def unit_destinations(before: Shape, after: Shape) -> dict[int, list[int]]:
+    """For each dimension of size 1, those of a reshape's result that would be empty if it were."""
+
+    def units_at(shape: Shape, offset: int) -> list[int]:
+        return [dim for dim, size in enumerate(shape) if size == 1 and math.prod(shape[:dim]) == offset]
+
+    found: dict[int, list[int]] = {}
+    for offset in {math.prod(before[:dim]) for dim, size in enumerate(before) if size == 1}:
+        old, new = units_at(before, offset), units_at(after, offset)
+        around = [
+            dim for dim, size in enumerate(after) if math.prod(after[:dim]) <= offset <= math.prod(after[: dim + 1])
+        ]
+        found |= {dim: [new[i]] if len(old) == len(new) else new or around for i, dim in enumerate(old)}
+    return found
+
+
 def _reshape(lanes: Lanes, op: Op) -> Iterator[Piece]:
     before, after, positions = op.inputs[0].shape, op.output.shape, {}
     for old, new in reshape_groups(before, after):

@@ -102,7 +102,7 @@ def _along_axis(op: Op) -> Signature:
 
 _RULES: dict[str, Callable[[Op], Signature]] = {
     **dict.fromkeys(ELEMENTWISE, _lockstep),
-    **dict.fromkeys(("concatenate", "roll", "cumulate", "sort", "top_k"), _along_axis),
+    **dict.fromkeys(("concatenate", "roll", "cumulate", "sort", "top_k", "scan_start", "scan_end"), _along_axis),
     "iota": _lockstep,
     "broadcast": _broadcast,
     "reshape": _reshape,

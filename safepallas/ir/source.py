@@ -10,6 +10,7 @@ import textwrap
 import traceback
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 import beartype
@@ -51,16 +52,14 @@ class Source:
         own = _first_user_line((frame.file_name, frame.line_num, frame.function_name) for frame in self.origin.frames)
         return own or (self.enclosing.line if self.enclosing else None)  # JAX cuts some tracebacks short
 
+    def callers(self) -> list[str]:
+        """The functions of JAX that lie between the operation and the user's code."""
+        codes = () if self.origin is None or isinstance(self.origin, Line) else self.origin.raw_frames()[0]
+        return [code.co_name for code in takewhile(lambda code: not is_user_file(code.co_filename), codes)]
+
     def inside(self, *functions: str) -> bool:
         """Whether one of these functions of JAX made the operation."""
-        if self.origin is None or isinstance(self.origin, Line):
-            return False
-        for code in self.origin.raw_frames()[0]:
-            if is_user_file(code.co_filename):
-                break
-            if code.co_name in functions:
-                return True
-        return False
+        return any(name in functions for name in self.callers())
 
 
 NOWHERE = Source()

@@ -11,7 +11,7 @@ from dataclasses import replace
 from safepallas.analysis.questions import Answers, answer
 from safepallas.ir.program import Program
 from safepallas.masking.contents import Summaries
-from safepallas.masking.ordering import Masker
+from safepallas.masking.scanning import Masker
 from safepallas.masking.updates import sink_stores
 
 

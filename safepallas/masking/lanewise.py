@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from safepallas.analysis.moves import move, moved_inputs, repack, reshape_groups
+from safepallas.analysis.moves import move, moved_inputs, repack, reshape_groups, unit_destinations
 from safepallas.analysis.predicates import Predicate, both, dims_of, either, implies, negation, parts_of, values_of
 from safepallas.ir.dims import ELEMENTWISE, MOVES, signature
 from safepallas.ir.program import Atom, Op, Shape, Var, View
@@ -18,6 +18,8 @@ def _destinations(op: Op) -> Callable[[int], Iterable[int]]:
     """The dimensions of a move's output that one of its input's becomes."""
     if op.name == "reshape":
         groups = {dim: new for old, new in reshape_groups(op.inputs[0].shape, op.output.shape) for dim in old}
+        # A squeeze is how a row is picked, and a row past the edge is absent as a whole.
+        groups |= unit_destinations(op.inputs[0].shape, op.output.shape) if op.params.get("merges") else {}
         return lambda dim: groups.get(dim, ())
     if op.name in ("broadcast", "transpose", "gather"):
         moved = signature(op).dim_map(0)
@@ -205,6 +207,15 @@ class Lanewise(Accesses):
     def _is_joined(self, x: Atom) -> bool:
         return any(op.name == "concatenate" and x in op.inputs for op in self.program.definitions.values())
 
+    def _aligned(self, op: Op, indices: Atom) -> tuple[Atom, dict[int, int]] | None:
+        """A gather's indices before `take_along_axis` took out their dimensions of size 1, and where each now lies."""
+        maker = self.program.definitions.get(indices)  # type: ignore[arg-type]
+        if op.name != "gather" or not maker or maker.name != "reshape" or indices.shape[-1] != 1:
+            return None
+        [x], places = maker.inputs, signature(op).dim_map(1).values()
+        spread = tuple(size if dim in places else 1 for dim, size in enumerate(op.output.shape))
+        return (x, {dim: dim for dim in range(len(spread))}) if x.shape == spread else None
+
     def _move(self, op: Op, inputs: Sequence[Atom]) -> list[Atom]:
         outputs, number = self.copy(op, inputs), moved_inputs(op)
         given, steering = [self.of(x) for x in op.inputs[:number]], [self.of(x) for x in op.inputs[number:]]
@@ -230,10 +241,10 @@ class Lanewise(Accesses):
         elif op.name == "slice":  # the last lane of a running total is the total
             totals = {d for d in first.scanned if op.params["starts"][d] == op.inputs[0].shape[d] - 1}
             found = {along: p for along, p in found.items() if not along or not along <= totals}
-        for facts, x in zip(steering, op.inputs[number:]):
-            kept = signature(op).dim_map(number)
+        for x in op.inputs[number:]:
+            x, kept = self._aligned(op, x) or (x, signature(op).dim_map(number))
             picks = [dim for dim in range(len(x.shape)) if dim not in kept]
-            for along, p in facts.extents.items():
+            for along, p in self.of(x).extents.items():
                 p = negation(self.lanes.somewhere(negation(p), x.shape, picks))
                 found = meet(
                     found,

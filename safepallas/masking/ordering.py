@@ -19,7 +19,7 @@ from safepallas.masking.facts import Facts, meet, real, shortening, union
 _KINDS = {"add": "sum", "sub": "sum", "mul": "prod", "min": "min", "max": "max"}
 
 
-class Masker(Combining):
+class Ordering(Combining):
     def default(self, op: Op, *inputs: Atom) -> Atom | list[Atom]:
         return self._scatter(op, *inputs) if op.name.startswith("scatter") else super().default(op, *inputs)
 
@@ -38,13 +38,24 @@ class Masker(Combining):
         self.facts.update(dict.fromkeys(op.outputs, result))
         return [self.mark_absent(x, bool(short) and negation(ranked), facts) for x in outputs]
 
+    def sorted(self, operands: Sequence[Atom], axis: int, keys: int) -> list[Atom]:
+        outputs, params = tuple(Var(x.shape, x.dtype) for x in operands), {"axis": axis, "keys": keys}
+        return list(self.b.append(Op("sort", tuple(operands), outputs, params, source=self.b.source)))
+
+    def absent_last(self, operands: Sequence[Atom], present: Predicate, axis: int, keys: int) -> list[Atom]:
+        """Sorts the lanes that fail `present` to the end."""
+        absent = self.b.convert(self.b.negate(self.lanes.mask(present, operands[0].shape)), INT)
+        return self.sorted([absent, *operands], axis, keys + 1)[1:]
+
     def _sorted(self, operands: Sequence[Atom], present: Predicate, axis: int, keys: int, first: bool) -> list[Atom]:
         """Sorts the absent lanes to the end, or with `first` to the start."""
-        mask = self.lanes.mask(present, operands[0].shape)
         cleaned = [self.masked(x, present, const(0, x.dtype), "a sort puts absent lanes last") for x in operands]
-        inputs = (self.b.convert(mask if first else self.b.negate(mask), INT), *cleaned)
-        outputs, params = tuple(Var(x.shape, x.dtype) for x in inputs), {"axis": axis, "keys": keys + 1}
-        return list(self.b.append(Op("sort", inputs, outputs, params, source=self.b.source))[1:])
+        return self.absent_last(cleaned, negation(present) if first else present, axis, keys)
+
+    def lost_together(self, x: Atom, given: Sequence[Facts]) -> Atom:
+        """Marks, on one of several values that move as one, the lanes where another is too short."""
+        lost = either(*(self.dropped(one, other, x.shape) for one, other in permutations(given, 2)))
+        return self.mark_lost(x, lost, given)
 
     def on_sort(self, op: Op, *operands: Atom) -> list[Atom]:
         given, axis, flipped = [self.of(x) for x in op.inputs], op.params["axis"], op.params["flipped"]
@@ -58,8 +69,7 @@ class Masker(Combining):
                 "lanes.",
                 "Keep the axis whole, or sort and index with `valid_shape`; `jnp.mean` counts real lanes by itself.",
             )
-        lost = either(*(self.dropped(one, other, op.output.shape) for one, other in permutations(given, 2)))
-        operands = (self.mark_lost(operands[0], lost, given), *operands[1:])
+        operands = (self.lost_together(operands[0], given), *operands[1:])
         return self._ranked(op, self._sorted(operands, present, axis, op.params["keys"], flipped), facts, flipped)
 
     def on_top_k(self, op: Op, x: Atom) -> list[Atom]:

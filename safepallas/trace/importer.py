@@ -14,7 +14,7 @@ from safepallas.errors import RefTypeError
 from safepallas.ir.builder import Builder
 from safepallas.ir.program import Atom, Axis, Buffer, Operand, Program, Space, View, const
 from safepallas.ir.source import Source, is_user_file
-from safepallas.trace import control, copies, memory, random, values
+from safepallas.trace import control, copies, memory, random, scans, values
 
 __all__ = ["Importer", "control", "copies", "random"]  # the modules register their rules
 
@@ -80,7 +80,7 @@ class Importer:
         # JAX caches the traces of its own functions, tracebacks and all, so theirs may name some earlier caller.
         if name and not is_user_file(jaxpr.debug_info.func_filename or ""):
             self._library_calls = [*self._library_calls, name]
-        for eqn in jaxpr.eqns:
+        for eqn in scans.with_scans_marked(jaxpr.eqns):
             self.b.source = source if self._library_calls else Source(eqn.source_info.traceback, source)
             results = self._rule(eqn)(self, eqn, *map(read, eqn.invars))
             env.update(zip(eqn.outvars, results if isinstance(results, list) else [results]))

@@ -105,10 +105,15 @@ def _broadcast(im: Importer, eqn: Any, x: Atom) -> Atom:
     return im.b.broadcast(x, _shape(eqn), dims and _ints(dims))
 
 
-@rule("reshape", "squeeze")
-def _reshape(im: Importer, eqn: Any, x: Atom) -> Atom:
-    order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
-    return im.b.reshape(x if order is None else im.b.transpose(x, _ints(order)), _shape(eqn))
+@rule("reshape")
+def _reshape(im: Importer, eqn: Any, x: Atom) -> list[Atom]:
+    order = eqn.params["dimensions"]
+    return _emit(im, eqn, "reshape", [x if order is None else im.b.transpose(x, _ints(order))], merges=True)
+
+
+@rule("squeeze")
+def _squeeze(im: Importer, eqn: Any, x: Atom) -> Atom:
+    return im.b.reshape(x, _shape(eqn))
 
 
 @rule("transpose")
@@ -137,7 +142,8 @@ def _concatenate(im: Importer, eqn: Any, *parts: Atom) -> Atom:
 @rule("stack")
 def _stack(im: Importer, eqn: Any, *parts: Atom) -> Atom:
     axis = int(eqn.params["axis"])
-    return im.b.concatenate([im.b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
+    shape, dims = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:]), range(len(parts[0].shape) + 1)
+    return im.b.concatenate([im.b.broadcast(x, shape, (d for d in dims if d != axis)) for x in parts], axis)
 
 
 @rule("tile")
