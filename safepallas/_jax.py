@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 import jax
@@ -13,6 +16,7 @@ from jax._src import core as _core
 from jax._src import effects as _effects
 from jax._src import mesh as _mesh
 from jax._src.pallas import core as _pallas_core
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend import source_info_util
 
@@ -199,6 +203,13 @@ class _Handle(_core.Ref):
 
         return RefIndexer(self)
 
+    def __getattr__(self, name: str) -> Any:
+        from jax._src.state.types import TransformedRef
+
+        if name not in ("T", "bitcast", "reshape", "transpose"):
+            raise AttributeError(f"a ref has no attribute {name!r}")
+        return getattr(TransformedRef(self, ()), name)
+
 
 _core.pytype_aval_mappings[_Handle] = _core.pytype_aval_mappings[_core.Ref]
 
@@ -209,12 +220,36 @@ def ref_handle(shape: tuple[int, ...], dtype: Any) -> Any:
     return _Handle(ref._aval, ref._refs)
 
 
-def evaluate(primitive: Any, *arrays: Any, **params: Any) -> Any:
-    return _core.eval_trace.process_primitive(primitive, arrays, params)
+def map_operands(f: Callable[[Any], Any], args: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Any], Any]:
+    """Applies `f` to a primitive's operands, and to each window's start: JAX takes a concrete one for a static."""
+    from jax._src.state.indexing import NDIndexer
+
+    def one(x: Any) -> Any:
+        if isinstance(x, NDIndexer):
+            return dataclasses.replace(x, indices=tuple(map(one, x.indices)))
+        return pl.Slice(f(x.start), x.size, x.stride) if isinstance(x, pl.Slice) else f(x)
+
+    if (key := "tree" if "tree" in params else "args_tree") not in params:
+        return list(map(f, args)), params
+    first = len(args) - params[key].num_leaves
+    indexed = jax.tree.map(
+        one, params[key].unflatten(args[first:]), is_leaf=lambda x: isinstance(x, pl.Slice | NDIndexer)
+    )
+    leaves, tree = jax.tree.flatten(indexed)
+    return [*map(f, args[:first]), *leaves], {**params, key: tree}
 
 
-def intercepting(rule: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """Sends each eager op to `rule(primitive, arrays, params)`, under which ops are ordinary again."""
+def returning_refs() -> contextlib.AbstractContextManager[Any]:
+    """Lets a traced function return a ref that it has made."""
+    return _config.mutable_array_checks(False)
+
+
+def weakly_typed(x: Any) -> Any:
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+
+
+def intercepting(rule: Callable[..., Any], function: Callable[..., None], arguments: Sequence[Any]) -> None:
+    """Calls the function, sending each op to `rule(primitive, arrays, params)`, under which ops are ordinary."""
 
     class Intercepting(_core.EvalTrace):
         def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
@@ -225,19 +260,34 @@ def intercepting(rule: Callable[..., Any]) -> contextlib.AbstractContextManager[
             with _core.set_current_trace(self):
                 return fun.call_wrapped(*args)
 
-    return _core.set_current_trace(Intercepting())
+    with jax.disable_jit(), _core.set_current_trace(Intercepting()):
+        function(*arguments)
 
 
-def loop_carries() -> tuple[list[Any], list[Any]]:
-    """The carries of the innermost loop that `disable_jit` is running in Python, and those of all such loops."""
-    names = {"scan": "carry", "while_loop": "val"}
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename.endswith("loops.py"))
-    loops = [
-        jax.tree.leaves(frame.f_locals.get(names[frame.f_code.co_name]))
-        for frame in frames
-        if frame.f_code.co_name in names
-    ]
-    return loops[0] if loops else [], [x for loop in loops for x in loop]
+_CARRY_NAMES = {"scan": "carry", "while_loop": "val"}
+
+
+def _frames_in(file: str, *functions: str) -> list[FrameType]:
+    """The running calls of these functions of JAX inside the innermost `intercepting`, outermost first."""
+    frames = takewhile(
+        lambda frame: frame.f_code is not intercepting.__code__, (f for f, _ in traceback.walk_stack(None))
+    )
+    return [f for f in frames if f.f_code.co_name in functions and f.f_code.co_filename.endswith(file)][::-1]
+
+
+def python_loops() -> list[FrameType]:
+    """The frames of the loops that `disable_jit` is running in Python."""
+    return _frames_in("loops.py", *_CARRY_NAMES)
+
+
+def carries_of(loop: FrameType) -> list[Any]:
+    """The carries of such a loop, or its results once it has ended."""
+    return jax.tree.leaves(loop.f_locals.get(_CARRY_NAMES[loop.f_code.co_name]))
+
+
+def sorting_downwards() -> bool:
+    """Whether the running `jnp.sort` or `argsort` is descending, and so will flip its result."""
+    return any(frame.f_locals["descending"] for frame in _frames_in("sorting.py", "sort", "argsort"))
 
 
 def unfiltered_tracebacks() -> contextlib.AbstractContextManager[Any]:

@@ -167,7 +167,7 @@ class PallasCall:
 
     @user_facing
     def eagerly(self, *args: Any) -> Any:
-        """The call, with the body run as Python for each program, for `print` and debuggers. It skips most checks."""
+        """The call, with the body run as Python for each program, for `print` and debuggers. It skips some checks."""
         leaves, tree = jax.tree.flatten((self._traced_sizes, args))
         require_values(self.__name__, leaves)
         arrays, names = list(map(jax.numpy.asarray, leaves)), []
@@ -176,7 +176,7 @@ class PallasCall:
             names.extend(jax.tree.unflatten(jax.tree.structure((refs, named)), _ref_names(self.kernel, refs, named)))
 
         empty, pack = self._understood(self._import(no_body, tree, tuple((x.shape, x.dtype) for x in arrays)))
-        return pack(run_raw(empty, self.kernel, names, _key_words(*arrays)))
+        return pack(run_raw(empty, self.kernel, names, arrays))
 
     @user_facing
     def explain(self, *args: Any, target: str | None = None, chip: str | None = None) -> Report:

@@ -155,6 +155,45 @@ def test_an_eager_run_stops_at_an_absent_value_in_an_output():
         last.eagerly(numbers(5))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, o: o.store(x[...][-1]),
+        lambda x, o: o.store(x[sp.ds(sp.program_id("N") - 1, 4)]),
+        lambda x, o: o.store(jnp.convolve(x[...], jnp.ones(2), "same")),
+        lambda x, o: o.store(x.swap(0.0)),
+    ],
+    ids=["absent output", "negative start", "no rule", "store to an input"],
+)
+def test_an_eager_run_stops_with_the_ordinary_message(body):
+    @sp.safe_kernel(block={"N": 4})
+    def kernel(x: Float[In, "N"], o: Float[Out, "N"]):
+        body(x, o)
+
+    with pytest.raises(sp.SafetyError) as ordinary:
+        kernel(numbers(5))
+    with refused(ordinary.type, str(ordinary.value)):
+        kernel.eagerly(numbers(5))
+
+
+def test_an_eager_loop_keeps_each_carry_where_its_step_is_absent():
+    @sp.safe_kernel(block={})
+    def kernel(x: Float[In, "5"], o: Float[Out, "2 4"]):
+        step = lambda i, both: (both[0] + x[sp.ds(4 * i, 4)], both[1] - x[sp.ds(4 * i, 4)])
+        o[...] = jnp.stack(lax.fori_loop(0, 2, step, (jnp.zeros(4),) * 2))
+
+    assert_close(kernel.eagerly(np.float32([1, 2, 3, 4, 5])), [[6, 2, 3, 4], [-6, -2, -3, -4]])
+
+
+def test_an_eager_run_refuses_a_scan_whose_rule_needs_to_see_ahead():
+    @sp.safe_kernel(block={"N": 8})
+    def kernel(x: Float[In, "N"], o: Float[Out, "N"]):
+        o[...] = lax.associative_scan(jnp.add, x[...], reverse=True)
+
+    with refused(sp.TargetError, "`associative_scan`", at="lax.associative_scan"):
+        kernel.eagerly(numbers(5))
+
+
 def test_an_eager_run_under_jit_says_how_to_get_values():
     run, x = jax.jit(CASES["row_sum"].kernel.eagerly), numbers(2, 3)
     with refused(sp.SafetyError, "jax.disable_jit()"):

@@ -26,7 +26,7 @@ def _short(program: Program, sources: Collection[object]) -> str:
     return listing(sorted(names))
 
 
-class _Absent(Taint):
+class Absent(Taint):
     error, on_device = PaddingError, True
 
     def _shortness(self) -> str:
@@ -70,7 +70,7 @@ class _Absent(Taint):
         return self.copy(op, [x, where])
 
 
-class _Lost(_Absent):
+class _Lost(Absent):
     """A lost lane is a fault only where something skips it, as if it had never held data."""
 
     def decides(self, op: Op, what: str, p: Predicate, shape: object = ()) -> None:
@@ -98,7 +98,7 @@ class _Lost(_Absent):
         return self.copy(op, [x, where])
 
 
-def _absent_sources(program: Program) -> list[list[object]]:
+def absent_sources(program: Program) -> list[list[object]]:
     groups: dict[object, list[object]] = defaultdict(list)
     for operand in program.operands:
         if operand.argument is not None and operand.is_ragged:
@@ -113,10 +113,10 @@ def _absent_sources(program: Program) -> list[list[object]]:
 
 def ignores_padding(program: Program) -> bool:
     """Whether it is proved that no result depends on padding."""
-    return is_clean(program, _Absent, [source for group in _absent_sources(program) for source in group])
+    return is_clean(program, Absent, [source for group in absent_sources(program) for source in group])
 
 
 def check_padding(program: Program, errors: list[SafetyError]) -> Program:
     losses = [[op.output] for op in walk(program.body) if op.name == "mark" and op.params["kind"] == "lost"]
     program = trace_each(program, _Lost, losses, errors)
-    return trace_each(program, _Absent, _absent_sources(program), errors)
+    return trace_each(program, Absent, absent_sources(program), errors)

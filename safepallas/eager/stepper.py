@@ -1,244 +1,158 @@
-"""Walks the grid in Python, and serves the body's loads and stores from NumPy arrays."""
+"""Runs a Program whose `python` ops add to its body while it runs."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import pallas as pl
+from jax.extend.core import Primitive
 
 from safepallas import _jax
-from safepallas.backends.cpu.body import Body
-from safepallas.checks.faults import in_program
-from safepallas.eager.absence import Absence
-from safepallas.errors import OutOfBoundsError, PaddingError, SafetyError, TargetError
-from safepallas.ir.numerics import identity, is_float
-from safepallas.ir.program import Buffer, Op, Operand, Program, Space
+from safepallas.backends import cpu
+from safepallas.backends.cpu.body import RANDOM_STATE, Body
+from safepallas.backends.emitter import Array
+from safepallas.checks.bounds import Bounds
+from safepallas.checks.misuse import check_stores_to_inputs
+from safepallas.eager.passes import History, Masking, Padding, Undecided
+from safepallas.errors import SafetyError
+from safepallas.ir import numerics
+from safepallas.ir.builder import Builder
+from safepallas.ir.interpreter import Rewriter
+from safepallas.ir.program import BOOL, INT, Atom, Const, Op, Program, Var, View, const
 from safepallas.ir.prune import computing, placement
-from safepallas.ir.source import calling_line
+from safepallas.masking.facts import real
 
-_ATOMICS = {
-    "sum": np.add,
-    "max": np.maximum,
-    "min": np.minimum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
-
-
-def _unsupported(what: str) -> TargetError:
-    return TargetError(f"an eager run cannot do {what}.", calling_line(), "Use `debug_print` in an ordinary call.")
-
-
-def _unset(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    """What absent lanes and unwritten memory show: NaN, or the least integer."""
-    return np.full(shape, np.nan if is_float(dtype) else identity("max", dtype).value, dtype)
-
-
-def _positions(shape: Sequence[int], layers: Sequence[Any]) -> np.ndarray:
-    """The flat position of each lane of a view, and -1 for a lane that is outside."""
-    found = np.arange(int(np.prod(shape))).reshape(shape)
-    for layer in layers:
-        if not isinstance(indices := getattr(layer, "indices", layer), tuple | list):
-            raise _unsupported("a reshape, transpose or bitcast of a ref")
-        sizes, picks = found.shape, []
-        found = np.pad(found, [(0, 1)] * found.ndim, constant_values=-1) if found.ndim else found
-        for dim, (index, size) in enumerate(zip(indices, sizes)):
-            is_window = isinstance(index, pl.Slice)
-            wanted = int(index.start) + np.arange(index.size) * index.stride if is_window else np.asarray(index)
-            wanted = np.where((wanted >= 0) & (wanted < size), wanted, size)
-            found = np.take(found, wanted, dim) if is_window else found
-            picks.append(slice(None) if is_window else wanted)
-        found = np.asarray(found[tuple(picks)])
-    return found
+_one_program_p = Primitive("one_program")
+_one_program_p.multiple_results = True
+_one_program_p.def_impl(lambda *inputs, run: run(*inputs))
 
 
 class Stepper(Body):
-    """Runs a program whose `python` op calls `params["call"](stepper, *inputs)`."""
+    """A `python` op is `params["call"](stepper)`, which may `extend` the body and `show` its values."""
 
     def __init__(self, program: Program) -> None:
         super().__init__()
-        self.program, self.absence = program, Absence(program.typed)
-        self.real: dict[Buffer, np.ndarray] = {}
-        self.initial: dict[Buffer, np.ndarray] = {}
-        """The lanes that hold a stored value which no update has changed. One that is skipped reads as absent."""
-        self.handles: dict[int, tuple[Any, Buffer]] = {}
-        """The raw refs that stand for buffers, by id."""
-        self.where = ""
-
-    def handle(self, buffer: Buffer) -> Any:
-        ref = _jax.ref_handle(buffer.shape, buffer.dtype)
-        self.handles[id(ref)] = ref, buffer
-        return ref
-
-    # The grid
-
-    def launch(self, arguments: Sequence[Any]) -> list[Any]:
-        program = self.program
-        if any(buffer.space is Space.SEMAPHORE for buffer in program.scratch):
-            raise _unsupported("copies and semaphores")
-        arguments = [*arguments, *program.constants]
-        arrays = {
-            o: np.array(_unset(o.shape, o.buffer.dtype) if o.argument is None else arguments[o.argument]).reshape(
-                o.shape
-            )
-            for o in program.operands
-        }
-        self.held |= {o.buffer: arrays[o].copy() for o in program.operands if o.table or o.constant}
-        sizes = [a.size if a.size_argument is None else int(arguments[a.size_argument]) for a in program.axes]
-        index_maps, places = computing(program, placement(program)), dict[Operand, np.ndarray]()
-        for buffer in program.scratch:
-            self._reset(buffer)
-        for ids in itertools.product(*(range(size or 0) for size in sizes)):
-            self.env |= {axis.id: np.int32(index) for axis, index in zip(program.axes, ids)}
-            self.absence.known.clear()
-            self.run(index_maps)
-            for operand, array in arrays.items():
-                place = self._place(operand)
-                if operand not in places or not np.array_equal(place, places[operand]):
-                    self._write_back(operand, array, places.get(operand))
-                    self._fetch(operand, array, place)
-                    places[operand] = place
-            self.where = in_program(program.axes, ids)
-            with jax.disable_jit():
-                self.run(program.body)
-        for operand, place in places.items():
-            self._write_back(operand, arrays[operand], place)
-        return [jax.device_put(arrays[operand]) for operand in program.outputs]
-
-    def _place(self, operand: Operand) -> np.ndarray:
-        starts = (int(self.read(block.index)) * block.unit + block.offset for block in operand.block)
-        lanes = [start + np.arange(block.size) for start, block in zip(starts, operand.block)]
-        place, inside = np.zeros((), int), np.ones((), bool)
-        for own, size in zip(lanes, operand.shape):
-            place, inside = place[..., None] * size + own, inside[..., None] & (own >= 0) & (own < size)
-        return np.where(inside, place, -1).reshape(operand.buffer.shape)
-
-    def _reset(self, buffer: Buffer) -> None:
-        self.held[buffer], self.real[buffer] = _unset(buffer.shape, buffer.dtype), np.ones(buffer.shape, bool)
-        self.initial[buffer] = np.zeros(buffer.shape, bool)
-
-    def _fetch(self, operand: Operand, array: np.ndarray, place: np.ndarray) -> None:
-        block = _unset(place.shape, array.dtype)
-        block[place >= 0] = array.flat[place[place >= 0]]
-        self.held[operand.buffer] = block
-        self.real[operand.buffer] = (place >= 0) | (operand.argument is None)
-        self.initial[operand.buffer] = np.zeros(place.shape, bool)
-
-    def _write_back(self, operand: Operand, array: np.ndarray, place: np.ndarray | None) -> None:
-        if place is None or operand.result is None:
-            return
-        if not (self.real[operand.buffer] | self.initial[operand.buffer])[place >= 0].all():
-            summary = f"a real lane of `{operand.buffer.name}` holds an absent value."
-            remedy = f"{self.where} it is written back. An ordinary call names the operand that was short."
-            raise PaddingError(summary, operand.buffer.source.line, remedy)
-        array.flat[place[place >= 0]] = np.asarray(self.held[operand.buffer])[place >= 0]
-
-    # The ops around the body
-
-    def on_load(self, op: Op, mask: Any) -> Any:
-        self.held[op.view.buffer] = jax.device_put(self.held[op.view.buffer])
-        real = self.real[op.view.buffer] if op.view.is_whole and op.view.buffer in self.real else True
-        return self.absence.note(super().on_load(op, mask), real & np.asarray(mask))
-
-    def on_store(self, op: Op, mask: Any, value: Any) -> None:
-        super().on_store(op, mask, value)
-        self.real[op.view.buffer] = (
-            self.absence.real(value) if op.view.is_whole else np.ones(op.view.buffer.shape, bool)
+        self.placing = computing(program, placement(program))
+        placed = {op.view.buffer for op in self.placing if op.views}
+        tables = [o.buffer for o in program.operands if o.table and not (program.typed or o.buffer in placed)]
+        self.writable = [*(operand.buffer for operand in program.outputs), *program.scratch, *tables]
+        # These store nothing. They tell the passes what the body may write.
+        idle = (
+            Op("store", (const(False, BOOL, one.shape), const(0, one.dtype, one.shape)), views=(View.of(one),))
+            for one in self.writable
         )
-        self.initial[op.view.buffer] = self.real[op.view.buffer].copy()
+        self.program, self.history = replace(program, body=(*program.body, *idle)), History()
+        self.buffers = [*program.operand_of, *program.scratch]
+        self.passes: list[Rewriter] = []
 
-    def on_concatenate(self, op: Op, *parts: Any) -> Any:
-        real = np.concatenate([self.absence.real(part) for part in parts], op.params["axis"])
-        return self.absence.note(super().on_concatenate(op, *parts), real)
+    def launch(self, arguments: Sequence[Array]) -> list[Array]:
+        """The CPU runtime walks the grid, and hands each program's blocks to `_one_program`."""
+        program, b = self._checked(), Builder()
+        b.restart(computing(program, placement(program)))
+        inputs = (*(b.load(View.of(buffer)) for buffer in self.buffers), *(axis.id for axis in program.axes))
+        outputs = tuple(Var(buffer.shape, buffer.dtype) for buffer in self.writable)
+        b.append(Op("one_program", inputs, outputs, {"primitive": _one_program_p, "run": self._one_program}))
+        for buffer, value in zip(self.writable, outputs):
+            b.store(View.of(buffer), value)
+        self.held = {RANDOM_STATE: jnp.zeros(2, "uint32")}
+        arguments = [*map(jnp.asarray, (*arguments, *program.constants))]
+        with jax.disable_jit():
+            return cpu.run(replace(program, body=tuple(b.ops), scratch=self.program.scratch), arguments, plain=True)[0]
 
-    def on_alloc(self, op: Op) -> None:
-        self._reset(op.view.buffer)
+    def _checked(self) -> Program:
+        """Starts the passes afresh, and takes the ops around the body through them."""
+        program = (masking := Masking(self.program, self.history, self._evaluate)).rewrite()
+        self.passes = [masking]
+        if "padding" not in program.unchecked:
+            self.passes.append(Padding(program, Undecided(), self.history))
+            program = self.passes[-1].rewrite()
+        self.passes.append(Bounds(program, Undecided()))
+        self.masking = masking
+        return self.passes[-1].rewrite()
 
-    def on_cond(self, op: Op, which: Any) -> None:
+    def _one_program(self, *inputs: Array) -> list[Array]:
+        program = self._checked()
+        self.env = dict(zip((axis.id for axis in program.axes), inputs[len(self.buffers) :]))
+        with jax.disable_jit(False):
+            kept = {one: self.held.get(one, np.zeros(one.shape, one.dtype)) for one in (*program.scratch, RANDOM_STATE)}
+            self.held = kept | dict(zip(self.buffers, inputs))
+            self.run(program.body)
+        return [self.held[buffer] for buffer in self.writable]
+
+    # Ops that arrive as the program runs
+
+    def _flush(self) -> None:
+        """Takes what each pass has built through those after it, and runs the result."""
+        ops: list[Op] = []
+        for one in self.passes:
+            one.run(ops)
+            ops, one.b.ops = one.b.ops, []
+        self.run(ops)
+
+    def _evaluate(self, masked: Atom) -> Array:
+        self._flush()
+        for one in self.passes[1:]:
+            masked = one.read(masked)
+        return self.read(masked)
+
+    def extend(self, ops: Sequence[Op]) -> None:
+        """Masks, checks and runs ops that the importer has built."""
+        errors: list[SafetyError] = []
+        check_stores_to_inputs(replace(self.program, body=(*self.placing, *ops)), errors)
+        self.masking.run(ops)
+        # A raw kernel that masking refuses may be right as it stands. If it is not, the padding check will say so.
+        errors += self.masking.errors if self.program.typed and "padding" not in self.program.unchecked else []
+        if errors:
+            raise errors[0]
+        self._flush()
+
+    def show(self, atom: Atom) -> Array:
+        """A new array with the value, and in its absent lanes NaN or the least integer."""
+        value, present = self._evaluate(self.masking.read(atom)), real(self.masking.of(atom).extents)
+        if _jax.is_key(atom.dtype):
+            return jnp.copy(value)
+        mask = self._evaluate(self.masking.lanes.mask(present, atom.shape))
+        unset = np.nan if numerics.is_float(atom.dtype) else numerics.identity("max", atom.dtype).value
+        return jax.device_put(np.where(mask, value, np.array(unset, atom.dtype)))
+
+    # Rules
+
+    def constant(self, atom: Const) -> Array:
+        return np.broadcast_to(atom.value, atom.shape)
+
+    def step(self, op: Op) -> None:
+        """Most ops are on masks and positions. NumPy has nothing to compile for those."""
+        if op.name in numerics.ELEMENTWISE and all(x.dtype in (BOOL, INT) for x in (*op.inputs, op.output)):
+            inputs = [np.asarray(self.read(x)) for x in op.inputs]
+            self.env[op.output] = numerics.evaluate(op.name, inputs, op.output.dtype)
+        else:
+            self.held |= {view.buffer: jnp.asarray(self.held[view.buffer]) for view in op.views if not view.is_whole}
+            super().step(op)
+
+    def default(self, op: Op, *inputs: Array) -> Array:
+        try:
+            return super().default(op, *inputs)
+        except NotImplementedError:  # Pallas's own primitives can only be compiled
+            return jax.jit(partial(super().default, op))(*inputs)
+
+    def on_python(self, op: Op) -> None:
+        for one in self.passes:
+            one.b.restart([])  # what it has built may not have run yet
+        op.params["call"](self)
+        self._flush()
+
+    def on_cond(self, op: Op, which: Array) -> None:
         self.run(op.regions[int(which)])
 
-    def on_fill(self, op: Op, x: Any, other: Any) -> Any:
-        return jnp.where(self.absence.real(x), x, other)
+    def on_guard(self, op: Op, failed: Array, *numbers: Array) -> None:
+        if failed:
+            axes = self.program.axes
+            raise op.params["fault"].at(axes, [int(self.env[axis.id]) for axis in axes], [int(n) for n in numbers])
 
-    def on_edge_mask(self, op: Op, x: Any, *_: Any) -> Any:
-        return x
-
-    on_absent_unless = on_decides = on_assert = on_require_multiple = on_edge_mask
-
-    def on_python(self, op: Op, *inputs: Any) -> None:
-        with _jax.intercepting(self._apply):
-            op.params["call"](self, *map(jax.device_put, inputs))
-
-    # The body
-
-    def _apply(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
-        name, args = primitive.name, self.absence.arriving(args)
-        if name == "safepallas_access":
-            raw, *operands = jax.tree.unflatten(params["tree"], args)
-            buffer = params["buffer"] or self.handles[id(raw)][1]
-            return [self._access(params["kind"], buffer, *operands)][: bool(params["result"])]
-        if name in ("get", "swap", "addupdate") and id(args[0]) in self.handles:
-            value, leaves = (None, args[1:]) if name == "get" else (args[1], args[2:])
-            kind, layers = (
-                {"get": "load", "addupdate": "sum"}.get(name, name),
-                jax.tree.unflatten(params["tree"], leaves),
-            )
-            old = self._access(kind, self.handles[id(args[0])][1], layers, value)
-            return [] if name == "addupdate" else old
-        if name in ("masked_load", "masked_swap"):
-            raw, layers, *rest = jax.tree.unflatten(params["args_tree"], args)
-            kind, rest = ("load", [None, *rest]) if name == "masked_load" else ("swap", rest)
-            return self._access(kind, self.handles[id(raw)][1], layers, *rest)
-        if name in ("program_id", "num_programs"):
-            axis = self.program.axes[params["axis"]]
-            return jnp.asarray(self.env[axis.id] if name == "program_id" else self.read(axis.last) + 1)  # type: ignore[arg-type]
-        if name == "multiple_of":
-            return args[0]
-        try:
-            return self.absence.apply(name, partial(_jax.evaluate, primitive), args, params)
-        except NotImplementedError:
-            raise _unsupported(f"`{name}`") from None
-
-    def _access(
-        self, kind: str, buffer: Buffer, layers: Any, value: Any = None, mask: Any = None, other: Any = None
-    ) -> Any:
-        absence, place = self.absence, _positions(buffer.shape, layers)
-        data, real = np.array(self.held[buffer]), np.array(self.real[buffer])
-        enabled = np.ones(place.shape, bool) if mask is None else np.asarray(mask) & absence.real(mask)
-        for index in jax.tree.leaves(layers):
-            if not absence.real(index).all():  # moves the index's flags as the index moves the lanes
-                flagged = jax.tree.map(lambda x, i=index: np.where(absence.real(x), 0, -1) if x is i else x * 0, layers)
-                enabled = enabled & (_positions(buffer.shape, flagged) >= 0)
-        inside = enabled & (place >= 0)
-        present = absence.real(value) if value is not None else np.zeros(place.shape, bool)
-        overhangs = inside.any() and not any(np.ndim(x) for x in jax.tree.leaves(layers))  # as a window may
-        if (enabled & ~inside & (present | (kind == "load" and not overhangs))).any():
-            raise self._outside(buffer)
-        old, was_real = _unset(place.shape, buffer.dtype), np.zeros(place.shape, bool)
-        old[inside], was_real[inside] = data.flat[place[inside]], real.flat[place[inside]]
-        if kind != "load":
-            skips = kind in _ATOMICS or buffer.space is Space.GLOBAL or buffer in absence.of(value).loaded
-            chosen = inside & present if skips else inside
-            if kind in _ATOMICS:
-                _ATOMICS[kind].at(data.reshape(-1), place[chosen], np.asarray(value)[chosen])
-            else:
-                data.flat[place[chosen]], real.flat[place[chosen]] = np.asarray(value)[chosen], present[chosen]
-            initial = self.initial[buffer]
-            if skips and kind not in _ATOMICS and buffer.space is not Space.GLOBAL:
-                real.flat[place[inside & ~present]] &= ~initial.flat[place[inside & ~present]]
-            initial.flat[place[chosen]] = present[chosen] & (not skips)
-            self.held[buffer], self.real[buffer] = data, real
-        if other is not None:
-            return jax.device_put(np.where(was_real, old, other))
-        return absence.note(old, was_real, loaded=frozenset({buffer}))
-
-    def _outside(self, buffer: Buffer) -> SafetyError:
-        detail = f"{self.where}, `{buffer.name}` has shape {buffer.shape}. An ordinary call gives the index."
-        return OutOfBoundsError(f"this access is outside `{buffer.name}`.", calling_line(), detail)
+    def _on_host(self, primitive: Any, params: Mapping[str, Any], values: Sequence[Array]) -> None:
+        primitive.impl(*values, **params)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from safepallas import _jax
 from safepallas.errors import RefTypeError
 from safepallas.ir.builder import Builder
 from safepallas.ir.program import Atom, Axis, Buffer, Operand, Program, Space, View, const
@@ -49,6 +51,11 @@ class Importer:
                 self.b.source.line,
                 "Pass it as an argument: `In` for an array, `SmemIn` for a scalar or a small table.",
             )
+        if _jax.is_key(aval.dtype):
+            with jax.ensure_compile_time_eval():
+                words = jax.random.key_data(value)
+            wrap = partial(jax.random.wrap_key_data, impl=jax.random.key_impl(value))
+            return self.call(wrap, self._captured(words, jax.typeof(words)))
         array = np.asarray(value).astype(aval.dtype)
         if array.size <= 1 or array.tobytes() == array.flat[0].tobytes() * array.size:
             return const(array.flat[0] if array.size else 0, aval.dtype, array.shape)
