@@ -51,6 +51,17 @@ class Summary:
     facts: Facts = field(default_factory=Facts)
     """What is stored, but for its extents."""
 
+    def joined(self, other: Summary) -> Summary:
+        one, two = self.facts, other.facts
+        facts = Facts(
+            data=one.data or two.data,
+            data_dims=one.data_dims | two.data_dims,
+            origins=one.origins | two.origins,
+            filled=one.filled | two.filled,
+            widths=one.widths | two.widths,
+        )
+        return Summary(self.writes | other.writes, facts)
+
     @property
     def shortened(self) -> list[Dims]:
         return sorted({along for write in self.writes for along, _ in write.extents}, key=sorted)
@@ -103,11 +114,9 @@ class Contents:
         self._found: Summaries = defaultdict(Summary)
 
     def learned(self, cumulative: bool) -> Summaries:
-        """The summaries, if any matters. If `cumulative`, stores seen in earlier runs stay, so the runs converge."""
-        found = {}
-        for buffer, summary in self._found.items():
-            earlier = self.assumed.get(buffer, Summary()).writes
-            found[buffer] = replace(summary, writes=summary.writes | earlier) if cumulative else summary
+        """The summaries, if any matters. If `cumulative`, what earlier runs saw stays, so the runs converge."""
+        earlier = self.assumed if cumulative else {}
+        found = {buffer: own.joined(earlier.get(buffer, Summary())) for buffer, own in self._found.items()}
         return found if any(s.shortened or s.facts.widths or s.facts.filled for s in found.values()) else {}
 
     def declare(self, buffer: Buffer, steady: Callable[[Var], bool], edges: Extents | None = None) -> list[Buffer]:
@@ -221,13 +230,7 @@ class Contents:
             self.known[buffer] = {along: p for along, p in given.items() if summary.always(along, p)}
 
     def _note(self, buffer: Buffer, write: Write, facts: Facts, to: Callable[[int], Iterable[int]]) -> None:
-        found = self._found[buffer]
-        old, is_data = found.facts, facts.data is not False and implies(real(facts.extents), facts.data)
-        merged = Facts(
-            data=old.data or is_data,
-            data_dims=old.data_dims | (renumber(facts.data_dims, to) if is_data else NO_DIMS),
-            origins=old.origins | facts.origins,
-            filled=old.filled | renumber(facts.filled, to),
-            widths=old.widths | facts.widths,
-        )
-        self._found[buffer] = Summary(found.writes | {write}, merged)
+        is_data = facts.data is not False and implies(real(facts.extents), facts.data)
+        dims = renumber(facts.data_dims, to) if is_data else NO_DIMS
+        stored = replace(facts, data=is_data, data_dims=dims, filled=renumber(facts.filled, to))
+        self._found[buffer] = self._found[buffer].joined(Summary(frozenset({write}), stored))

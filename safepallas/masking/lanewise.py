@@ -161,7 +161,8 @@ class Lanewise(Accesses):
         )
         if not answer.possible:
             return True
-        if answer.witness or self.program.typed or along in condition.extents or self.answers is None:
+        unrelated = self.program.typed and not dims_of(picked) & along
+        if answer.witness or unrelated or along in condition.extents or self.answers is None:
             return False
         return negation(self.lanes.somewhere(missed, shape))
 
