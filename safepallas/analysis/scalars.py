@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from itertools import islice, product
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -49,8 +51,9 @@ _RANGES: dict[str, Callable[..., Range | None]] = {
 }
 
 
-def _limits(atom: Atom) -> Range:
-    return (0, 1) if atom.dtype == BOOL else (int(jnp.iinfo(atom.dtype).min), int(jnp.iinfo(atom.dtype).max))
+@cache
+def _limits(dtype: Any) -> Range:
+    return (0, 1) if dtype == BOOL else (int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max))
 
 
 class Scalars:
@@ -78,7 +81,7 @@ class Scalars:
                 self._ranges[var] = self._range_of(op)
                 self._divisors[var] = self._divisor_of(op)
                 if (linear := self._linear_of(op)) is not None:
-                    (low, high), (least, most) = self.bounds(linear, var.shape), _limits(var)
+                    (low, high), (least, most) = self.bounds(linear, var.shape), _limits(var.dtype)
                     if least <= low and high <= most:  # else it may wrap round
                         self._linear[var] = linear
                         self._ranges[var] = max(low, self._ranges[var][0]), min(high, self._ranges[var][1])
@@ -88,7 +91,7 @@ class Scalars:
         if isinstance(atom, Const):
             return int(atom.value), int(atom.value)
         self._catch_up()
-        return self._ranges.get(atom) or _limits(atom)
+        return self._ranges.get(atom) or _limits(atom.dtype)
 
     def divisor(self, atom: Atom) -> int:
         """The largest known divisor of an integer; 0 for zero."""
@@ -120,7 +123,7 @@ class Scalars:
         return low, high
 
     def _range_of(self, op: Op) -> Range:
-        limits, found = _limits(op.output), None
+        limits, found = _limits(op.output.dtype), None
         if op.name in ("iota", "arg_reduce"):
             found = 0, max(0, max((op.inputs or op.outputs)[0].shape) - 1)
         elif all(is_int(x.dtype) or x.dtype == BOOL for x in op.inputs):
@@ -142,7 +145,7 @@ class Scalars:
         divisors = [self.divisor(x) for x in op.inputs if is_int(x.dtype)]
         if op.name in ("add", "sub", "neg", "min", "max", "select", "rem", "broadcast", "mul"):
             found = math.prod(divisors) if op.name == "mul" else math.gcd(*divisors)
-            may_wrap = self._ranges[op.output] == _limits(op.output)
+            may_wrap = self._ranges[op.output] == _limits(op.output.dtype)
             return found & -found if may_wrap else found
         return math.lcm(op.params["divisor"], *divisors) if op.name == "multiple_of" else 1
 
@@ -160,4 +163,6 @@ class Scalars:
             return x.substitute(lambda dim: lane(moved[dim])) if x.dims <= moved.keys() else None
         if op.name == "mul" and not (x.terms and y.terms):
             return x * y.constant if x.terms else y * x.constant
-        return {"add": x + y, "sub": x - y, "neg": -x, "convert": x, "multiple_of": x}.get(op.name)
+        if op.name in ("add", "sub"):
+            return x + y if op.name == "add" else x - y
+        return -x if op.name == "neg" else x if op.name in ("convert", "multiple_of") else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -75,7 +74,7 @@ class Builder:
         """Buffers that nothing writes, so that two equal loads are one."""
         self.keeps_arrays = False
         """Whether to leave `x * 0` and `x == x` as they are, since masking has yet to see which lanes they lack."""
-        self._known: ChainMap[Hashable, Any] = ChainMap()
+        self._known: dict[Hashable, Any] = {}
 
     def append(self, op: Op) -> tuple[Atom, ...]:
         """Adds the op, unless values that equal its outputs exist. Returns the values to use."""
@@ -86,8 +85,8 @@ class Builder:
                 if not (self.keeps_arrays and isinstance(simpler, Const) and arrays):
                     return (simpler,)
             key = (op.name, op.inputs, op.views, op.output.shape, op.output.dtype, tuple(op.params.items()))
-            if key in self._known:
-                return self._known[key]
+            if (known := self._known.get(key)) is not None:
+                return known
             self._known[key] = op.outputs
         self.ops.append(op)
         self.definitions.update(dict.fromkeys(op.outputs, op))
@@ -101,7 +100,7 @@ class Builder:
 
     def restart(self, ops: Iterable[Op]) -> None:
         """Forgets everything but these ops."""
-        self.ops, self._known = [], ChainMap()
+        self.ops, self._known = [], {}
         for op in ops:
             self.append(op)
 
@@ -117,8 +116,9 @@ class Builder:
         typed = values[1:] if name == "select" else values
         dtype = next((x.dtype for x in typed if isinstance(x, Atom)), BOOL if isinstance(typed[0], bool) else INT)
         atoms = [x if isinstance(x, Atom) else const(x, dtype) for x in values]
-        shape = np.broadcast_shapes(*(x.shape for x in atoms))
-        inputs = [self.broadcast(x, shape) for x in atoms]
+        shapes = {x.shape for x in atoms} - {()}
+        shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
+        inputs = [x if x.shape == shape else self.broadcast(x, shape) for x in atoms]
         return self.emit(name, inputs, shape, BOOL if name in _BOOLEAN else dtype, **params)
 
     def add(self, x: Value, y: Value) -> Atom:
@@ -215,9 +215,11 @@ class Builder:
     # Control flow
 
     def region(self, build: Callable[[], object]) -> tuple[Op, ...]:
-        outer, source, self.ops, self._known = self.ops, self.source, [], self._known.new_child()
+        outer, source, known, self.ops = self.ops, self.source, len(self._known), []
         build()
-        ops, self.ops, self.source, self._known = self.ops, outer, source, self._known.parents
+        ops, self.ops, self.source = self.ops, outer, source
+        while len(self._known) > known:  # the region's values go out of scope
+            self._known.popitem()
         return tuple(ops)
 
     def cond(self, which: Atom, branches: Sequence[Callable[[], object]]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,10 +14,12 @@ from safepallas.ir.program import BOOL, Const, Shape, const
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 
+@cache
 def is_float(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
+@cache
 def is_int(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.integer))
 
