@@ -118,7 +118,9 @@ class Bounds(Checker):
                 continue
             strays = negation(inside)
             moved = both(strays, self.lanes.truth(mask)) if span.length else strays
-            if not self.ask((op, number, dim), partial(self.lanes.ever, moved, view.shape)).possible:
+            # In code that never runs nothing strays, but a back end must still be told of a window that cannot fit.
+            too_wide = not span.length and ((span.size or 1) - 1) * span.stride >= view.buffer.shape[dim] > 0
+            if not too_wide and not self.ask((op, number, dim), partial(self.lanes.ever, moved, view.shape)).possible:
                 continue
             if not is_quiet(op):
                 self._check(op, view, (number, dim), both(strays, self.lanes.truth(mask)), must_land)

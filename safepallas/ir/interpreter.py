@@ -52,6 +52,7 @@ class Rewriter(Interpreter[Atom]):
         self.program = program
         self.b = Builder(program.source)
         self.b.constant_buffers = {o.buffer for o in program.operands if o.result is None} - program.mutable
+        self.b.keeps_arrays = not program.masked
 
     def constant(self, atom: Const) -> Atom:
         return atom

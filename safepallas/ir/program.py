@@ -274,6 +274,8 @@ class Program:
     """Whether the padding rules for typed kernels apply, rather than those for existing Pallas code."""
     automatic: bool = False
     """Whether a target may tile the dimensions that are whole, since the kernel names no blocks."""
+    masked: bool = False
+    """Whether masks have been derived. Until then `x == x` is no constant, since it lacks the lanes that `x` does."""
     unchecked: frozenset[str] = frozenset()
     ledgers: tuple[Buffer, ...] = ()
     """Records that checks keep on the CPU runtime: zero at first, and alive across the whole grid."""

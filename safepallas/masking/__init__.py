@@ -29,6 +29,6 @@ def _settle(program: Program, answers: Answers | None, with_edges: bool) -> tupl
 
 def derive_masks(program: Program, with_edges: bool = True) -> tuple[Program, Masker]:
     """The masked program, and the pass with what it found. Without `with_edges`, a block's overhang counts as real."""
-    program = replace(program, body=sink_stores(program.body))
+    program = replace(program, body=sink_stores(program.body), masked=True)
     masked, masker = _settle(program, None, with_edges)
     return _settle(program, answer(masked), with_edges) if masker.asked else (masked, masker)
