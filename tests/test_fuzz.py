@@ -12,10 +12,10 @@ from fuzz.workers import in_workers
 FOUND = sorted(Path(__file__).parent.glob("fuzz/found/*.txt"))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_random_kernel_matches_numpy_in_any_order_and_with_any_garbage(seed):
     trial = Trial(draw(seed))
-    for way in ("chunked" if seed % 2 else "cpu", "shuffled"):
+    for way in ("chunked" if seed % 4 else "cpu", "shuffled"):
         trial.run(way)
 
 
@@ -29,7 +29,7 @@ def test_a_random_kernel_matches_numpy_in_the_interpreters(way, seed):
 
 @pytest.mark.parametrize("path", FOUND, ids=lambda path: path.stem)
 def test_a_kernel_that_once_failed_matches_numpy(path):
-    Trial(Draft.parse(path.read_text())).run("cpu")
+    Trial(Draft.parse(path.read_text())).run("emulated")
 
 
 def test_a_printed_kernel_can_be_read_back():
@@ -41,7 +41,7 @@ def test_a_kernel_that_differs_from_the_model_is_wrong():
     trial = Trial(draw(0))
     trial.wanted[-1].flat[-1] += 1 + trial.draft.outputs[-1].tolerance
     with pytest.raises(WrongAnswer):
-        trial.run("cpu")
+        trial.run("emulated")
 
 
 def test_a_run_outlives_workers_that_crash_or_hang():

@@ -18,7 +18,15 @@ from fuzz.drawing import draw
 from fuzz.trials import WAYS, Trial, WrongAnswer
 from fuzz.workers import in_workers
 
-EVERY = {"cpu": 1, "plain": 50, "chunked": 10, "shuffled": 25, "tpu-interpret": 100, "gpu-interpret": 100}
+EVERY = {
+    "emulated": 1,
+    "chunked": 5,
+    "shuffled": 10,
+    "cpu": 5,
+    "plain": 100,
+    "tpu-interpret": 100,
+    "gpu-interpret": 100,
+}
 """By default each way gets one kernel in this many."""
 OUTCOMES = ["right", "refused", "wrong", "crashed", "hung", "beyond the target"]
 FAILURES = OUTCOMES[1:-1]

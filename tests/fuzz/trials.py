@@ -12,7 +12,9 @@ from helpers import plainly
 
 from fuzz import model
 from fuzz.builds import build, raw_order
+from fuzz.emulator import emulate
 from safepallas.backends import NO_FAULT, cpu
+from safepallas.dispatch import kernel_p
 from safepallas.ir.interpreter import Rewriter
 from safepallas.ir.program import INT, Var
 from safepallas.plan import plan
@@ -32,36 +34,38 @@ def _backwards(program):
     return rewriter.result(axes=axes)
 
 
-def _run(kernel, arguments, change, plain):
-    launch, arrays = kernel.prepared(tuple(arguments), {})
-    checked = plan(launch.program, on_device=False)
-    program = change(checked.program)
-    run = jax.jit(lambda *arrays: cpu.run(program, [*launch.before(*arrays), *program.constants], plain=plain))
-    outputs, record = run(*arrays)
-    if record is not None and record[0] != NO_FAULT:
-        raise checked.error(record)
-    return launch.after(outputs)
+def _emulated(call, arguments, change=lambda program: program, plain=False):
+    """Traces the CPU runtime as usual, and has NumPy run the result in place of XLA."""
+
+    def run_kernel(eqn, *arrays, program, **_):
+        checked = plan(program, on_device=False)
+        run = lambda *arrays: cpu.run(change(checked.program), list(arrays), plain=plain)
+        outputs, record = emulate(run, *arrays, *program.constants)
+        if record is not None and record[0] != NO_FAULT:
+            raise checked.error(record)
+        return outputs
+
+    return emulate(call, *arguments, **{kernel_p.name: run_kernel})
 
 
-def _shuffled(kernel, arguments):
+def _shuffled(call, arguments):
     """The plain loop with its parallel programs in another order, and finite garbage in place of the usual."""
     rng = np.random.default_rng(0)
     garbage = lambda shape, dtype: jnp.asarray(rng.integers(-99, 99, shape) * rng.integers(2, size=shape)).astype(dtype)
     with ExitStack() as patches:
         for module in (cpu.body, cpu.runtime, cpu.tiling, cpu.windows):
             patches.enter_context(mock.patch.object(module, "hostile", garbage))
-        return _run(kernel, arguments, _backwards, plain=True)
+        return _emulated(call, arguments, _backwards, plain=True)
 
 
-def _chunked(kernel, arguments):
+def _chunked(call, arguments):
     """The fast strategies with so small a cache that they cut these arrays into chunks, as they do large ones."""
     with mock.patch.object(cpu.budgets, "IN_CACHE", 12):
-        return _run(kernel, arguments, lambda program: program, plain=False)
+        return _emulated(call, arguments)
 
 
-_FROM_INSIDE = {"chunked": _chunked, "shuffled": _shuffled}
-"""These ways reach into the CPU runtime, and so run one element of a `vmap`."""
-WAYS = ["cpu", "plain", *_FROM_INSIDE, "tpu-interpret", "gpu-interpret"]
+_IN_NUMPY = {"emulated": _emulated, "chunked": _chunked, "shuffled": _shuffled}
+WAYS = [*_IN_NUMPY, "cpu", "plain", "tpu-interpret", "gpu-interpret"]
 
 
 class Trial:
@@ -83,23 +87,23 @@ class Trial:
         copies = zip(*(model.expected(self.draft, arguments) for arguments in self.flat))
         return [np.stack([self._unflattened(ref, x) for x in own]) for ref, own in zip(self.draft.outputs, copies)]
 
-    def _mapped(self, kernel):
+    def _call(self, kernel):
+        """The function to call, and its arguments."""
+        if not self.draft.copies:
+            return kernel, self._arguments(0)
         given = zip(self.inputs, zip(*map(self._arguments, range(self.draft.copies))))
         arguments = [own[0] if ref.mapped is None else np.stack(own, ref.mapped) for ref, own in given]
-        return jax.vmap(kernel, tuple(ref.mapped for ref in self.inputs))(*arguments)
+        return jax.vmap(kernel, tuple(ref.mapped for ref in self.inputs)), arguments
 
     def run(self, way):
+        target = way if way.endswith("interpret") else "cpu"
+        call, arguments = self._call(plainly(self.kernel) if way == "plain" else self.kernel.on(target))
         if way == "checks":
-            self.kernel.prepared(tuple(self._arguments(0)), {})
+            jax.eval_shape(call, *arguments)
             return
-        is_mapped = self.draft.copies and way not in _FROM_INSIDE
-        if way in _FROM_INSIDE:
-            outputs = _FROM_INSIDE[way](self.kernel, self._arguments(0))
-        else:
-            kernel = plainly(self.kernel) if way == "plain" else self.kernel.on(way)
-            outputs = self._mapped(kernel) if is_mapped else kernel(*self._arguments(0))
+        outputs = _IN_NUMPY[way](call, arguments) if way in _IN_NUMPY else call(*arguments)
         for ref, got, wanted in zip(self.draft.outputs, jax.tree.leaves(outputs), self.wanted, strict=True):
-            got, wanted = np.asarray(got, np.float64), wanted if is_mapped else wanted[0]
+            got, wanted = np.asarray(got, np.float64), wanted if self.draft.copies else wanted[0]
             if got.shape != wanted.shape or not (abs(got - wanted) <= ref.tolerance).all():
                 with np.printoptions(threshold=60, linewidth=120):
                     raise WrongAnswer(f"`{ref.name}` is\n{got}\nand NumPy gives\n{wanted}")
