@@ -31,13 +31,13 @@ class Absent(Taint):
 
     def _shortness(self) -> str:
         for operand in self.program.operands:
-            if operand.buffer in self.sources:
+            if operand.buffer in self.suspects:
                 blocks = tuple(block.size for block in operand.block)
                 return f": it has shape {operand.shape}, in blocks of {blocks}"
         return ""
 
     def describe_output(self, name: str, where: str, position: str) -> Sequence[str]:
-        short = _short(self.program, self.sources)
+        short = _short(self.program, self.suspects)
         return (
             f"a real lane of `{name}` would hold a value computed from the padding of {short}.",
             f"{where}, `{position}` comes from an absent lane of {short}{self._shortness()}.",
@@ -46,7 +46,7 @@ class Absent(Taint):
         )
 
     def describe_decision(self, what: str, where: str) -> Sequence[str]:
-        short = _short(self.program, self.sources)
+        short = _short(self.program, self.suspects)
         return (
             f"an absent lane of {short} decides {what}.",
             f"{where} the value lies in the padding{self._shortness()}.",
@@ -80,8 +80,8 @@ class _Lost(Absent):
         pass
 
     def _describe(self, where: str, *position: int) -> Sequence[str]:
-        [origin, *_] = (self.program.definitions[source] for source in self.sources)  # type: ignore[index]
-        short = _short(self.program, self.sources)
+        [origin, *_] = (self.program.definitions[source] for source in self.suspects)  # type: ignore[index]
+        short = _short(self.program, self.suspects)
         return (
             f"this would drop real data, where it met the absent lanes of {short}.",
             f"{where} lane {list(position)} lost its data at {origin.source.line}",

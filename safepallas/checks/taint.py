@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar
 
 from safepallas.analysis.moves import move, moved_inputs, repack
@@ -38,8 +38,6 @@ from safepallas.ir.prune import EFFECTS, needed, placement
 from safepallas.ir.source import Source
 
 _KERNEL_EFFECTS = (WRITES | EFFECTS) - {"guard"}
-_MOST_GUARDED_APART = 2
-"""Beyond this many sources that only a run can clear, one guard serves them all, and its message names them all."""
 
 
 def reachable(program: Program, seeds: Iterable[object]) -> set[object]:
@@ -64,9 +62,15 @@ class Taint(Checker):
     error: ClassVar[type[SafetyError]]
     on_device: ClassVar[bool] = False
 
-    def __init__(self, program: Program, sources: Collection[object], answers: Answers | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        sources: Collection[object],
+        answers: Answers | None,
+        groups: Sequence[Collection[object]] = (),
+    ) -> None:
         super().__init__(program, answers)
-        self.sources, self.reached = sources, self.spread(sources)
+        self.sources, self.groups, self.reached = sources, groups, self.spread(sources)
         self.own = needed(program.body, lambda op: op.name in _KERNEL_EFFECTS and not is_quiet(op), placement(program))
         """The kernel's ops, as against the records that other checks keep."""
         self.taint: dict[Atom, Predicate] = {}
@@ -75,6 +79,12 @@ class Taint(Checker):
         self.known: dict[Buffer, Predicate] = {}
         self.edges: dict[Buffer, Predicate] = {}
         self.last_store: dict[Buffer, Source] = {}
+
+    @cached_property
+    def suspects(self) -> Collection[object]:
+        """The sources that a message names. Clearing the groups one by one is slow, so it waits for a fault."""
+        doubted = (group for group in self.groups if not is_clean(self.program, type(self), group))
+        return [source for group in doubted for source in group] or self.sources
 
     def spread(self, sources: Collection[object]) -> set[object]:
         return reachable(self.program, sources)
@@ -274,20 +284,21 @@ class Taint(Checker):
 def trace_each(
     program: Program, kind: type[Taint], groups: Sequence[Collection[object]], errors: list[SafetyError]
 ) -> Program:
-    """Tracks all the sources at once and, only if that finds something, each group apart, to say which it was."""
+    """Tracks all the sources at once and, only if that finds something, each group apart, to say which it was.
+
+    A guard that devices keep is one for all the groups.
+    """
     together = [source for group in groups for source in group]
-    if not together:
+    found: list[SafetyError] = []
+    if len(groups) > 1 and kind.on_device:
+        guarded = check(program, partial(kind, program, together, groups=groups), found)
+        if not found:
+            return guarded
+    elif len(groups) > 1 and is_clean(program, kind, together):
         return program
-    if len(groups) > 1 and is_clean(program, kind, together):
-        return program
-    checked = [(group, check(program, partial(kind, program, group), errors)) for group in groups]
-    doubted = [group for group, guarded in checked if guarded is not program]
-    if len(doubted) == 1:
-        return next(guarded for _, guarded in checked if guarded is not program)
-    if len(doubted) > _MOST_GUARDED_APART and kind.on_device:
-        doubted = [[source for group in doubted for source in group]]
-    for group in doubted:
-        program = check(program, partial(kind, program, group), [])
+    for group in groups:
+        program = check(program, partial(kind, program, group), errors)
+    errors += found
     return program
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -227,7 +229,14 @@ class Builder:
         if isinstance(which, Const):
             branches[int(which.value)]()
         elif any(regions := tuple(self.region(branch) for branch in branches)):
-            self.append(Op("cond", (which,), regions=regions, source=self.source))
+            op = Op("cond", (which,), regions=regions, source=self.source)
+            if (
+                self.ops
+                and (last := self.ops[-1]).name == "cond"
+                and (last.inputs, last.source) == ((which,), op.source)
+            ):
+                op = replace(op, regions=tuple(map(operator.add, self.ops.pop().regions, regions)))
+            self.append(op)
 
     def when(self, condition: Atom, build: Callable[[], object]) -> None:
         self.cond(condition, [lambda: None, build])

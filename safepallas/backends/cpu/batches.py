@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from safepallas.analysis.regions import is_quiet
 from safepallas.backends.cpu import budgets
-from safepallas.ir.program import Axis, Op, Operand, Program, Var, walk, written
+from safepallas.ir.program import WRITES, Atom, Axis, Op, Operand, Program, Var, walk, written
 from safepallas.ir.prune import EFFECTS, needed
 
 Batches = dict[Axis, int]
@@ -19,7 +20,7 @@ def dim_along(operand: Operand, axis: Axis) -> int | None:
     return None
 
 
-def _behind(program: Program, values: list) -> tuple[set[Op], set[object]]:
+def _behind(program: Program, values: list[Atom]) -> tuple[set[Op], set[object]]:
     ops = needed(program.body, lambda op: False, values)
     return ops, {*values, *(x for op in ops for x in op.uses())}
 
@@ -53,10 +54,12 @@ def _batchable(program: Program) -> list[Axis]:
 
 def _skipping(program: Program, axis: Axis) -> str | None:
     """Whether the axis's programs skip work by their "ids" or by their "data", if they differ in that at all."""
-    heavy = lambda op: any(inner.name in ("dot", "loop", "while", "reduce") for inner in walk([op]) if not quiet(inner))
-    quiet = lambda op: op.outputs and op not in results
-    results = needed(program.body, lambda op: op.name in ("store", "atomic") and not op.params.get("quiet"))
-    ops, used = _behind(program, [x for op in results if op.regions and heavy(op) for x in op.inputs])
+    working = needed(program.body, lambda op: op.name in WRITES and not is_quiet(op))
+    heavy = lambda op: any(
+        inner in working and inner.name in ("dot", "reduce", "loop", "while") for inner in walk([op])
+    )
+    deciding = [op for op in working if op.regions and heavy(op)]
+    ops, used = _behind(program, [x for op in deciding for x in op.inputs])
     loaded = [program.operand_of.get(op.view.buffer) for op in ops if op.name == "load"]
     if axis.id not in used and not any(o and axis.id in placing_ids(program, o) for o in loaded):
         return None

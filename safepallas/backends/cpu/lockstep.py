@@ -46,8 +46,8 @@ class Lockstep(Body):
             return super().on_cond(op, which)
         for number, region in enumerate(op.regions):
             if region:
-                runs = [lambda: None, partial(self._run_where, which == number, region)]
-                self.branch(self._most(which == number) > 0, self.changed_by(region), runs)
+                run = partial(self._run_where, taken := which == number, region)
+                self.branch(self._most(taken) > 0, self.changed_by(region), [lambda: None, run])
 
     def on_loop(self, op: Op, count: Array, **options: object) -> None:
         if not self.diverges(op.inputs[0]):

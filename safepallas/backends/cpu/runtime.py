@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -88,7 +89,7 @@ class Runtime(Lockstep):
 
     def _axis(self, level: int, axis: Axis) -> None:
         width = self.batches.get(axis, 1)
-        count = self.sizes[level] if axis.size is None else math.ceil(axis.size / width)
+        count: Any = self.sizes[level] if axis.size is None else math.ceil(axis.size / width)
 
         def run(index: Array) -> None:
             self.env[axis.id] = index if width == 1 else index * np.int32(width)
@@ -109,18 +110,18 @@ class Runtime(Lockstep):
                     self.placed[buffer] = self.held[tiling.key], self._extents(tiling)
             return self.run(self.program.body)
         axis, changed = axes[0], self.changed_by(self.program.body)
-        assert axis.size is not None
+        size, width = axis.size or 0, self.batches[axis]
         blocks = (buffer for buffer, tiling in self.tilings.items() if axis in tiling.dims)
         mapped = list(dict.fromkeys((*changed, *self.program.scratch, *blocks)))
         first, exists = self.env[axis.id], self.exists
 
         def one(index: Array, values: list[Array]) -> list[Array]:
-            if axis.size % self.batches[axis]:  # type: ignore[operator]
-                self.exists, index = exists & (index < axis.size), jnp.minimum(index, axis.size - 1)  # type: ignore[operator]
+            if size % width:
+                self.exists, index = exists & (index < size), jnp.minimum(index, size - 1)
             self.env[axis.id] = index
             return self.threaded(mapped, lambda: self._batch(axes[1:]), values)[: len(changed)]
 
-        ids = first + jnp.arange(self.batches[axis], dtype=INT)
+        ids = first + jnp.arange(width, dtype=INT)
         self.held.update(zip(changed, jax.vmap(one, axis_name=axis.id)(ids, [self.held[b] for b in mapped])))
         self.env[axis.id], self.exists = first, exists
 

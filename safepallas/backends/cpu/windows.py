@@ -75,7 +75,8 @@ class _Window:
     """
 
     def __init__(self, shape: Shape, extents: Sequence[Extent]) -> None:
-        self.crops, extents = zip(*map(self._cropped, shape, extents)) if shape else ((), ())
+        cropped = list(map(self._cropped, shape, extents))
+        self.crops, extents = [crop for crop, _ in cropped], [extent for _, extent in cropped]
         self.sizes = [extent.width for extent in extents]
         self.taken = [min(size, n) for size, n in zip(self.sizes, shape)]
         self.margins = [extent.margin for extent in extents]
