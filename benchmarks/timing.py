@@ -1,5 +1,7 @@
 """Times calls, and prints the results as a Markdown table."""
 
+import math
+import random
 import time
 
 import jax
@@ -14,11 +16,13 @@ def seconds(function, *arguments):
 def best_of(functions, arguments, rounds):
     """The least time of each function. They take turns, so that a busy machine slows all alike.
 
-    A turn is two calls, since the first pays for what the function before it did to the caches.
+    A call pays for what the one before did to the caches and the allocator, so a turn is two calls, in shuffled order.
     """
-    turn = lambda function: min(seconds(function, *arguments) for _ in range(2))
-    times = [list(map(turn, functions)) for _ in range(rounds)]
-    return [min(column) for column in zip(*times)]
+    shuffle, best = random.Random(0).sample, dict.fromkeys(functions, math.inf)
+    for _ in range(rounds):
+        for function in shuffle(list(best), len(best)):
+            best[function] = min(best[function], *(seconds(function, *arguments) for _ in range(2)))
+    return list(best.values())
 
 
 def row(*cells):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from safepallas.analysis.linear import Linear
 from safepallas.analysis.threads import Thread, input_key
 from safepallas.ir.dims import signature
 from safepallas.ir.interpreter import Rewriter
-from safepallas.ir.program import Atom, Axis, Buffer, Const, Op, Program, Shape, Var, View, walk
+from safepallas.ir.program import Atom, Axis, BlockDim, Buffer, Const, Op, Program, Shape, Var, View, walk
 from safepallas.ir.prune import prune
 
 
@@ -21,11 +22,13 @@ class Resize(Rewriter):
         self.buffers = {b: replace(b, shape=self._shape(b, b.shape)) for b in buffers if b in thread.dims}
 
     def _shape(self, thing: Hashable, shape: Shape) -> Shape:
-        return tuple(self.block if dim == self.thread.dims.get(thing) else size for dim, size in enumerate(shape))
+        along, growth = self.thread.dims.get(thing), self.block - self.thread.block
+        return tuple(size + growth if dim == along else size for dim, size in enumerate(shape))
 
     def view(self, view: View) -> View:
-        view, dim = super().view(view), self.thread.dims.get(view.buffer)
-        spans = (span._replace(size=self.block) if d == dim else span for d, span in enumerate(view.spans))
+        view = super().view(view)
+        sizes = self._shape(view.buffer, tuple(span.size or 0 for span in view.spans))
+        spans = (span._replace(size=span.size and size) for span, size in zip(view.spans, sizes))
         return View(self.buffers.get(view.buffer, view.buffer), tuple(spans))
 
     def resized(self, op: Op, inputs: Sequence[Atom], views: Sequence[View] | None = None) -> list[Atom]:
@@ -53,8 +56,10 @@ class Resize(Rewriter):
             buffer: Buffer = self.buffers.get(operand.buffer, operand.buffer)
             block = list(operand.block)
             if operand.buffer in self.buffers:
-                dim = operand.kept_dims[self.thread.dims[operand.buffer]]
-                block[dim] = replace(block[dim], size=self.block, unit=self.block, index=self.index)
+                dim = operand.kept_dims[along := self.thread.dims[operand.buffer]]
+                first = self.thread.scalars.linear(block[dim].index) or Linear()
+                offset = block[dim].offset + first.constant * block[dim].unit
+                block[dim] = BlockDim(buffer.shape[along], self.index, self.block, offset, axis=block[dim].axis)
             operands.append(replace(operand, buffer=buffer, block=tuple(block)))
         scratch = tuple(self.buffers.get(buffer, buffer) for buffer in self.program.scratch)
         return prune(self.result(operands=operands, scratch=scratch, axes=tuple(self.axes)))

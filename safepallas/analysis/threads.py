@@ -11,7 +11,7 @@ from safepallas.analysis.linear import Lane, Linear
 from safepallas.analysis.scalars import Scalars
 from safepallas.ir.dims import signature
 from safepallas.ir.numerics import COMPARISONS
-from safepallas.ir.program import ACCESSES, INT, Atom, Axis, Op, Program, Var, is_const, walk
+from safepallas.ir.program import ACCESSES, INT, Atom, Axis, Const, Op, Program, Span, Var, is_const, walk
 from safepallas.ir.prune import EFFECTS
 
 Node = tuple[Hashable, int]
@@ -29,6 +29,8 @@ class Thread:
     """The reductions and contractions along it."""
     phases: set[Op] = field(default_factory=set)
     """The comparisons of the axis's id with its first or last value."""
+    slides: bool = False
+    """Whether some block has a halo. Values along the axis may then be longer than a block, and be sliced."""
 
     def slope(self, form: Linear, value: Atom) -> tuple[int, int]:
         """How a linear form of this value's lanes changes with the axis's id, and with a lane along the axis."""
@@ -45,17 +47,26 @@ def input_key(op: Op, number: int) -> Hashable:
 
 
 def _links(op: Op) -> Iterator[tuple[list[Node], str]]:
-    """Groups of dimensions that run in lockstep, each with what the op does to it: "keeps", "combines" or "mixes"."""
+    """Groups of dimensions that run together, each with what the op does: "keeps", "slides", "combines" or "mixes"."""
     if op.name in ACCESSES:
         view = op.view
         values = [*(input_key(op, number) for number in range(len(op.inputs))), *op.outputs]
         for dim, along in enumerate(view.lane_dims):
             lanes = [(value, along) for value in values if along is not None]
-            yield [(view.buffer, dim), *lanes], "keeps" if view.spans_all(dim) and len(op.views) == 1 else "mixes"
+            span, nodes = view.spans[dim], [(view.buffer, dim), *lanes]
+            if view.spans_all(dim) and len(op.views) == 1:
+                yield nodes, "keeps"
+            else:
+                fixed = isinstance(span.start, Const) and span == Span(span.start, span.size) and along is not None
+                yield nodes, "slides" if fixed and op.name == "load" else "mixes"
         indices = [span.start for span in view.spans if span.start.shape]
         for dim in range(len(view.gather_shape)):
             gathers = op.name == "load" and all(isinstance(index, Var) for index in indices)
             yield [(value, dim) for value in (*values, *indices)], "keeps" if gathers else "mixes"
+    elif op.name == "slice":
+        for dim, (before, after) in enumerate(zip(op.inputs[0].shape, op.output.shape)):
+            effect = "keeps" if before == after else "slides" if op.params["strides"][dim] == 1 else "mixes"
+            yield [(input_key(op, 0), dim), (op.output, dim)], effect
     elif op.outputs and not op.regions:
         labels, groups = signature(op), defaultdict(list)
         sides = [
@@ -85,7 +96,7 @@ def spread(program: Program, thread: Thread, seeds: list[Node]) -> bool:
             continue
         thread.dims[thing] = dim
         for nodes, effect, op in links[node]:
-            if effect == "mixes":
+            if effect == "mixes" or effect == ("combines" if thread.slides else "slides"):
                 return False
             thread.combining |= {op} if effect == "combines" else set()
             todo += nodes
@@ -120,33 +131,36 @@ def _uses_positions_soundly(program: Program, thread: Thread) -> bool:
             return False
         elif not thread.is_balanced(form, op.output) and axis.size != 1:
             skewed.add(op.output)
-    placing = (
-        block for operand in program.operands for dim, block in enumerate(operand.block) if block.index in skewed
-    )
     return all(
-        block.index is axis.id and not block.squeezed and block.size == thread.block and block.aligned
-        for block in placing
+        operand.buffer in thread.dims and dim == operand.kept_dims[thread.dims[operand.buffer]]
+        for operand in program.operands
+        for dim, block in enumerate(operand.block)
+        if block.index in skewed
     )
 
 
 def follow(program: Program, axis: Axis) -> Thread | None:
-    """The axis's thread, or None if the body does more along it than keep lanes apart or combine them."""
+    """The axis's thread, or None if the body does more along it than keep lanes apart, slide or combine them."""
+    scalars = Scalars(program.definitions, program.axes)
     seeds: list[Node] = []
-    extents = set()
+    extents, strides = set(), set()
     for operand in program.operands:
         for dim, kept in enumerate(operand.kept_dims):
-            if operand.block[kept].index is axis.id:
-                if not operand.block[kept].aligned:
-                    return None
-                seeds.append((operand.buffer, dim))
-                extents.add((operand.block[kept].size, operand.shape[kept]))
+            block = operand.block[kept]
+            if block.index is axis.id and block.aligned:
+                extents.add((block.size, operand.shape[kept]))
+            elif (form := scalars.linear(block.index)) and form.terms.keys() == {axis.id} and operand.result is None:
+                strides.add(form.terms[axis.id] * block.unit)
+            else:
+                continue
+            seeds.append((operand.buffer, dim))
     if len(extents) != 1 or any(op.name in EFFECTS for op in walk(program.body)):
         return None
-    [(block, size)] = extents
-    thread = Thread(axis, block, size, Scalars(program.definitions, program.axes))
-    if not (block and size) or math.ceil(size / block) != axis.size or (axis.size == 1 and block == size):
+    [(width, size)] = extents
+    thread = Thread(axis, width, size, scalars, slides=bool(strides))
+    if not (width and size) or math.ceil(size / width) != axis.size or (axis.size == 1 and width == size):
         return None
-    if not spread(program, thread, seeds):
+    if strides - {width} or not spread(program, thread, seeds):
         return None
     tiled = all((buffer, thread.dims[buffer]) in seeds for buffer in program.operand_of if buffer in thread.dims)
     return thread if tiled and _uses_positions_soundly(program, thread) else None

@@ -59,8 +59,10 @@ def _shuffled(call, arguments):
 
 
 def _chunked(call, arguments):
-    """The fast strategies with so small a cache that they cut these arrays into chunks, as they do large ones."""
-    with mock.patch.object(cpu.budgets, "IN_CACHE", 12):
+    """The fast strategies with so little room that they cut these arrays into chunks, as they do large ones."""
+    lanes = (6, 12, 30, 80)[sum(map(np.size, arguments)) % 4]
+    fits = lambda program, programs=1: cpu.budgets.largest_value(program) * programs <= 2 * lanes
+    with mock.patch.multiple(cpu.budgets, IN_CACHE=lanes, fits_memory=fits):
         return _emulated(call, arguments)
 
 

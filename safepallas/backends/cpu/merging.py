@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from safepallas.analysis.linear import Lane
 from safepallas.analysis.threads import Thread, input_key
+from safepallas.backends.cpu.overhang import RESHAPING, Overhang
+from safepallas.backends.cpu.phases import required_steps
 from safepallas.ir import numerics
-from safepallas.ir.program import ACCESSES, BOOL, Atom, Const, Op, Program, View, is_const, walk
+from safepallas.ir.program import ACCESSES, Atom, Op, Program, View, is_const, walk
 
 
 class Role(NamedTuple):
@@ -22,49 +21,16 @@ class Role(NamedTuple):
 
 
 _LANES, _LATE = Role("lanes"), Role("late")
-_RESHAPING = ("broadcast", "reshape", "transpose")
-
-
-def _overhang(program: Program, thread: Thread, x: Atom) -> Any:
-    """The value that `x` has in every lane past the end of the array, or None."""
-    if isinstance(x, Const):
-        return x.value
-    if (op := program.definitions.get(x)) is None:
-        return None
-    if op.name in _RESHAPING:
-        return _overhang(program, thread, op.inputs[0])
-    if op.name == "select":
-        condition = _overhang(program, thread, op.inputs[0])
-        return None if condition is None else _overhang(program, thread, op.inputs[1 if condition else 2])
-    forms = [thread.scalars.linear(x) for x in op.inputs]
-    if op.name in ("lt", "le", "gt", "ge") and forms[0] is not None and forms[1] is not None:
-        form = forms[0] - forms[1]
-        if form.leaves - {thread.axis.id, Lane(thread.dims.get(x, -1))}:
-            return None
-        positions = (thread.size, thread.block * (thread.axis.size or 0) - 1)
-        ends = {
-            numerics.ELEMENTWISE[op.name](thread.slope(form, x)[1] * position + form.constant, 0)
-            for position in positions
-        }
-        return ends.pop() if len(ends) == 1 else None
-    if op.name in ("and", "or", "not", "convert"):
-        values = [_overhang(program, thread, x) for x in op.inputs]
-        if op.name == "and" and x.dtype == BOOL and any(value is not None and not value for value in values):
-            return False
-        if all(value is not None for value in values):
-            return numerics.evaluate(op.name, [np.asarray(value) for value in values], x.dtype)[()]
-    return None
 
 
 def _part(program: Program, thread: Thread, op: Op) -> Role | None:
-    """The role of a reduction along the axis, if its lanes past the end add nothing."""
+    """The role of a reduction along the axis, if it can do without its lanes past the end."""
     kind = "sum" if op.name == "dot" else op.params["kind"]
     if op.name == "arg_reduce" or (
         numerics.is_float(op.output.dtype) and op.output.dtype.itemsize < 4 and kind in ("sum", "prod")
     ):
         return None  # narrow floats round at every step
-    ignored = (_overhang(program, thread, x) == numerics.identity(kind, x.dtype).value for x in op.inputs)
-    return Role("part", numerics.COMBINERS[kind]) if thread.size % thread.block == 0 or all(ignored) else None
+    return Role("part", numerics.COMBINERS[kind]) if Overhang(program, thread).share(op) is not None else None
 
 
 def _role(program: Program, thread: Thread, op: Op, given: list[Role | None]) -> Role | None:
@@ -81,24 +47,17 @@ def _role(program: Program, thread: Thread, op: Op, given: list[Role | None]) ->
         scales = first.combiner == "add" and (
             op.name in ("mul", "neg") or (op.name == "div" and given[0] and numerics.is_float(op.output.dtype))
         )
-        return first if op.name in _RESHAPING or again or scales else None
+        return first if op.name in RESHAPING or again or scales else None
     if len(roles) == 2 and last.name == "part" and op.name == last.combiner and first.combiner in (None, op.name):
         return {"part": first, "old": Role("new", op.name, first.view), "new": first}.get(first.name)
     return None
 
 
-def _phase(program: Program, thread: Thread, x: Atom) -> set[bool]:
-    """Of a conjunction: whether it requires the last step (True), the first (False), both or neither."""
-    op = program.definitions.get(x)  # type: ignore[arg-type]
-    if op in thread.phases and op is not None:
-        return {not is_const(op.inputs[1], 0)}
-    return set().union(*(_phase(program, thread, part) for part in op.inputs)) if op and op.name == "and" else set()
-
-
 def only_accumulates(program: Program, thread: Thread) -> bool:
-    if thread.axis.size == 1 and not any(buffer in thread.dims for buffer in program.mutable):
+    """Beside that, a step may compute on its own blocks of outputs, and on local buffers."""
+    if thread.axis.size == 1:
         return all(_part(program, thread, op) for op in thread.combining) and not thread.phases
-    if any(buffer in thread.dims for buffer in program.mutable):
+    if any(buffer in thread.dims for buffer in program.scratch):
         return False
     roles: dict[Atom, Role] = {}
     accumulated: set[object] = set()
@@ -110,10 +69,8 @@ def only_accumulates(program: Program, thread: Thread) -> bool:
     for op in program.body:
         given = [roles.get(x) for x in op.inputs]
         if op.regions:
-            phase, inner = (
-                _phase(program, thread, op.inputs[0]) if op.name == "cond" else set(),
-                list(walk(op.regions[-1])),
-            )
+            steps = required_steps(program, thread.axis, op.inputs[0]) if op.name == "cond" else set()
+            phase, inner = {not is_const(step, 0) for step in steps}, list(walk(op.regions[-1]))
             used = {x for other in inner for x in other.uses()}
             allowed = {"late", "new"} if phase == {True} else set()
             if (
@@ -123,15 +80,18 @@ def only_accumulates(program: Program, thread: Thread) -> bool:
                 or any(roles[x].name not in allowed for x in used & roles.keys())
             ):
                 return False
-            if any(value in thread.dims for other in inner for value in other.outputs) or (
-                phase == {False} and (loaded or accumulated or ended)
-            ):
+            things = (thing for other in inner for thing in (*other.outputs, *(view.buffer for view in other.views)))
+            if any(thing in thread.dims for thing in things) or (phase == {False} and (loaded or accumulated or ended)):
                 return False
             ended |= phase == {True}
         elif not phased.isdisjoint(op.uses()):
             if op.name != "and" or any(given):
                 return False
             phased.add(op.output)
+        elif op.views and op.view.buffer in thread.dims:
+            if {roles.get(x) for x in op.uses()} - {None, _LANES}:
+                return False
+            roles |= dict.fromkeys(op.outputs, _LANES)
         elif op.name in ACCESSES and op.view.buffer in program.mutable:
             buffer, role = op.view.buffer, given[-1] if op.name != "load" else None
             if (

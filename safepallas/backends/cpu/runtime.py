@@ -15,21 +15,23 @@ from safepallas.backends import NO_FAULT, record_length
 from safepallas.backends.cpu.batches import choose_batches
 from safepallas.backends.cpu.body import PRINTED, RANDOM_STATE, RECORD
 from safepallas.backends.cpu.lockstep import Lockstep
+from safepallas.backends.cpu.phases import Phases, split
 from safepallas.backends.cpu.tiling import Tiling
 from safepallas.backends.cpu.windows import Extent, hostile
 from safepallas.backends.emitter import Array
-from safepallas.ir.program import INT, Axis, Program, walk
+from safepallas.ir.program import INT, Axis, Op, Program, walk
 
 
 class Runtime(Lockstep):
     """Outside the body, a batched axis's id is that of the batch's first program, and buffers have its dimension."""
 
-    def __init__(self, program: Program, vectorize: bool) -> None:
-        self.program, self.batches = program, choose_batches(program) if vectorize else {}
+    def __init__(self, program: Program, plain: bool) -> None:
+        self.program, self.batches = program, {} if plain else choose_batches(program)
         super().__init__(Scalars(program.definitions, program.axes), [axis.id for axis in self.batches])
         operands = sorted(program.operands, key=lambda operand: not operand.table)  # index maps read the tables
-        self.tilings = {o.buffer: Tiling(program, o, self.batches, self.scalars, not vectorize) for o in operands}
+        self.tilings = {o.buffer: Tiling(program, o, self.batches, self.scalars, plain) for o in operands}
         self.first_sequential = next((i for i, axis in enumerate(program.axes) if not axis.parallel), len(program.axes))
+        self.phases = Phases(None, (), program.body, ()) if plain else split(program, self.tilings)
 
     def launch(self, arguments: Sequence[Array]) -> tuple[list[Array], Array | None]:
         program, names = self.program, {op.name for op in walk(self.program.body)}
@@ -79,9 +81,13 @@ class Runtime(Lockstep):
         if level == self.first_sequential:
             self.held |= {buffer: self._for_each(hostile(buffer.shape, buffer.dtype)) for buffer in program.scratch}
         if level == len(program.axes):
-            self._batch(list(self.batches))
+            self._batch(self.phases.steady, list(self.batches))
+        elif (axis := program.axes[level]) is self.phases.axis:
+            self._step(self.phases.opening, axis, 0)
+            self._axis(level, axis)
+            self._step(self.phases.closing, axis, (axis.size or 0) - 1)
         else:
-            self._axis(level, program.axes[level])
+            self._axis(level, axis)
         for buffer, extents in taken.items():
             blocks, tiling = self.held.pop(buffer), self.tilings[buffer]
             if tiling.operand.result is not None:
@@ -97,21 +103,27 @@ class Runtime(Lockstep):
 
         tilings = (self.tilings[operand.buffer] for operand in self.program.outputs)
         later = [tiling.key for tiling in tilings if tiling.depth > level]
+        ops = self.phases.steady if axis is self.phases.axis else self.program.body
         if axis.size is None or count > 1:
-            self.repeat(count, [*self.changed_by(self.program.body), *later], run)
+            self.repeat(count, [*self.changed_by(ops), *later], run)
         elif count:
             run(np.int32(0))
 
-    def _batch(self, axes: list[Axis]) -> None:
-        """Maps the body over each of these axes."""
+    def _step(self, ops: Sequence[Op], axis: Axis, index: int) -> None:
+        if ops:
+            self.env[axis.id] = np.int32(index)
+            self._batch(ops, list(self.batches))
+
+    def _batch(self, ops: Sequence[Op], axes: list[Axis]) -> None:
+        """Maps the ops over each of these axes."""
         if not axes:
             for buffer, tiling in self.tilings.items():
                 if tiling.gathered:
                     self.placed[buffer] = self.held[tiling.key], self._extents(tiling)
-            return self.run(self.program.body)
-        axis, changed = axes[0], self.changed_by(self.program.body)
+            return self.run(ops)
+        axis, changed = axes[0], self.changed_by(ops)
         size, width = axis.size or 0, self.batches[axis]
-        blocks = (buffer for buffer, tiling in self.tilings.items() if axis in tiling.dims)
+        blocks = (buffer for buffer, tiling in self.tilings.items() if axis in tiling.dims and buffer in self.held)
         mapped = list(dict.fromkeys((*changed, *self.program.scratch, *blocks)))
         first, exists = self.env[axis.id], self.exists
 
@@ -119,7 +131,7 @@ class Runtime(Lockstep):
             if size % width:
                 self.exists, index = exists & (index < size), jnp.minimum(index, size - 1)
             self.env[axis.id] = index
-            return self.threaded(mapped, lambda: self._batch(axes[1:]), values)[: len(changed)]
+            return self.threaded(mapped, lambda: self._batch(ops, axes[1:]), values)[: len(changed)]
 
         ids = first + jnp.arange(width, dtype=INT)
         self.held.update(zip(changed, jax.vmap(one, axis_name=axis.id)(ids, [self.held[b] for b in mapped])))

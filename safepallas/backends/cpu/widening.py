@@ -14,8 +14,9 @@ from safepallas.analysis.threads import Thread, follow
 from safepallas.analysis.unsharing import unshare
 from safepallas.backends.cpu import budgets
 from safepallas.backends.cpu.batches import choose_batches, has_loop
-from safepallas.backends.cpu.budgets import fits_memory, largest_value
+from safepallas.backends.cpu.budgets import largest_value
 from safepallas.backends.cpu.merging import only_accumulates
+from safepallas.backends.cpu.overhang import Overhang
 from safepallas.ir.numerics import COMPARISONS
 from safepallas.ir.program import (
     BOOL,
@@ -29,6 +30,7 @@ from safepallas.ir.program import (
     Program,
     Var,
     const,
+    is_const,
 )
 from safepallas.resizing import Resize
 
@@ -41,6 +43,8 @@ class _Widen(Resize):
         axes = [self.axis if axis is thread.axis else axis for axis in program.axes]
         super().__init__(program, thread, -(-thread.size // count), ZERO, axes)
         self.lanes = Lanes(self.b, self.axes)
+        self.overhang = Overhang(program, thread)
+        self.overhang.b, self.overhang.env = self.b, self.env
         self.env[thread.axis.id] = ZERO
         if count > 1:
             self.index = self.b.apply("min", self.b.mul(self.axis.id, self.block), thread.size - self.block)
@@ -49,6 +53,8 @@ class _Widen(Resize):
         if op in self.thread.phases:
             return TRUE
         results = self.resized(op, inputs)
+        if op in self.thread.combining:
+            return self.overhang.added_to(results[0], op)
         if op.name == "iota" and self.thread.dims.get(op.output) == op.params["axis"]:
             return self.b.add(results[0], self.index)
         if op.name in COMPARISONS and isinstance(always := self.lanes.truth(results[0]), bool):
@@ -80,7 +86,7 @@ def _widened(program: Program, axis: Axis, most_lanes: float) -> Program | None:
     # Chunks overlap, which an update in place would apply twice.
     if count > 1 and axis.parallel and all(operand.argument is None for operand in program.outputs):
         return _Widen(program, thread, count).rewrite()
-    return wide if fits_memory(wide) or largest_value(wide) <= largest_value(program) else None
+    return wide if budgets.fits_memory(wide) or largest_value(wide) <= largest_value(program) else None
 
 
 def _widen_all(program: Program, most_lanes: float) -> Program:
@@ -91,9 +97,24 @@ def _widen_all(program: Program, most_lanes: float) -> Program:
     return program
 
 
+def _cropped(program: Program) -> Program:
+    """Narrows the blocks that are wider than their arrays and have no axis, by giving them one of a single step."""
+    extent = lambda block, size: (block.size, size) if is_const(block.index, 0) and block.aligned else (0, 0)
+    extents = dict.fromkeys(found for o in program.operands for found in map(extent, o.block, o.shape))
+    for width, size in extents:
+        if 0 < size < width:
+            axis = Axis("", 1, Var((), INT), parallel=False)
+            place = lambda *dim: replace(dim[0], index=axis.id, unit=width) if extent(*dim) == (width, size) else dim[0]  # noqa: B023
+            operands = tuple(replace(o, block=tuple(map(place, o.block, o.shape))) for o in program.operands)
+            trial = unshare(replace(program, axes=(*program.axes, axis), operands=operands))
+            if narrow := _widened(trial, trial.axes[-1], math.inf):
+                program = replace(narrow, axes=narrow.axes[:-1])
+    return program
+
+
 def widen(program: Program) -> Program:
     """Widens every axis that can be: to the whole array if no loop is then left, and else to fit the cache."""
-    whole = _widen_all(program, math.inf)
+    whole = _widen_all(program := _cropped(program), math.inf)
     batches = choose_batches(whole)
     looping = has_loop(whole) or any(axis.size != batches.get(axis, 1) for axis in whole.axes)
     return _widen_all(program, budgets.IN_CACHE) if looping else whole
