@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
@@ -70,6 +71,16 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carries, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carries)
+
+
+def fixes_order(eqn: Any) -> bool:
+    """Whether a reduction or contraction says in which order it rounds, as it may from 0.12."""
+    return eqn.params.get("reduction_order") is not None
+
+
+def may_revisit(pipeline_mode: Any) -> bool:
+    """Whether a block spec asks for its output block to be fetched again when the grid comes back to it."""
+    return getattr(getattr(pipeline_mode, "revisit", None), "value", None) == "any"
 
 
 def semaphore_type(dtype: Any) -> Any:
@@ -307,9 +318,8 @@ def is_key(dtype: Any) -> bool:
 def defined_at(jaxpr: Any) -> Line | None:
     """The line of the function that a jaxpr was traced from, unless it is JAX's own."""
     info = getattr(jaxpr, "jaxpr", jaxpr).debug_info
-    return (
-        Line(info.func_filename, info.func_lineno) if info.func_filename and "_src" not in info.func_filename else None
-    )
+    own = info.func_filename and not info.func_filename.startswith(os.path.dirname(_core.__file__))
+    return Line(info.func_filename, info.func_lineno) if own else None
 
 
 def without_sharding(shape: Any) -> Any:

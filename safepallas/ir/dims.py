@@ -30,11 +30,12 @@ class Signature(NamedTuple):
 
 ELEMENTWISE = frozenset(numerics.ELEMENTWISE) | frozenset(
     """
-    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clz complex conj cos
-    cosh digamma erf erf_inv erfc exp exp2 expm1 floor fmuladd igamma igammac imag integer_pow is_finite le_to lgamma
-    log log1p log2 logistic lt_to mulhi nextafter one_minus_square polygamma polynomial population_count pow real
-    reciprocal reduce_precision regularized_incomplete_beta round rsqrt sin sinh sqrt square stochastic_round tan tanh
-    threefry2x32 zeta
+    acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e bitcast_convert_type
+    cbrt ceil clz complex conj cos cosh cospi digamma eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd
+    igamma igamma_grad_a igammac imag integer_pow is_finite le_to lgamma log log1p log2 log2p1 logistic lt_to mulhi
+    nextafter one_minus_square philox2x32 philox4x32 polygamma polynomial population_count pow random_gamma_grad real
+    reciprocal reduce_precision regularized_incomplete_beta round rsqrt sin sinh sinpi sqrt square stochastic_round
+    tan tanh tanpi threefry2x32 threefry4x32 zeta
     fill mark absent_unless edge_mask
     """.split()  # noqa: SIM905
 )

@@ -12,6 +12,7 @@ from jax.extend.core import Literal
 from safepallas import _jax
 from safepallas.ir.numerics import is_int
 from safepallas.ir.program import BOOL, INT, Atom, Buffer, Op, Space, Span, View, const
+from safepallas.trace.memory import Unsupported
 from safepallas.trace.values import rule
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def _register(im: Importer, name: str, like: Any, value: Atom | None = None) -> 
 
 
 @rule("jit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
+@rule("composite", "xla_metadata_call")
 def _call(im: Importer, eqn: Any, *inputs: Any) -> list[Any]:
     return im.inline(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], inputs, eqn.params.get("name"))
 
@@ -38,7 +40,11 @@ def _expand(im: Importer, eqn: Any, *inputs: Atom) -> list[Any]:
 
 @rule("platform_index")
 def _platform_index(im: Importer, eqn: Any) -> Atom:
-    return const(len(eqn.params["platforms"]) - 1)  # the default branch, which is right everywhere
+    """The branch that Mosaic takes. One Program serves every target, so no other could be right on all."""
+    for number, platforms in enumerate(eqn.params["platforms"]):
+        if platforms is None or "mosaic" in platforms:
+            return const(number)
+    raise Unsupported("`platform_dependent` with no default")
 
 
 @rule("cond")

@@ -106,6 +106,8 @@ class Importer:
 
     def _rule(self, eqn: Any) -> values.Rule:
         name = eqn.primitive.name
+        if _jax.fixes_order(eqn):  # masks and the back ends all reorder
+            raise memory.Unsupported("`reduction_order`")
         if name in values.RULES:
             return values.RULES[name]
         if eqn.effects or any(isinstance(var.aval, jax.ref.AbstractRef) for var in (*eqn.invars, *eqn.outvars)):

@@ -93,7 +93,7 @@ def _reinterpret(im: Importer, x: Atom, transform: Any) -> tuple[Atom, Callable[
         )
     if hasattr(transform, "dtype"):
         return im.call(_jax.bitcast_to(transform.dtype), x), lambda y: im.call(_jax.bitcast_to(x.dtype), y)
-    if hasattr(transform, "shape"):
+    if type(transform).__name__ == "ReshapeTransform":  # a padding has a `shape` too
         return b.reshape(x, transform.shape), lambda y: b.reshape(y, x.shape)
     raise Unsupported(type(transform).__name__)
 

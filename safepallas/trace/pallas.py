@@ -93,6 +93,8 @@ def import_call(eqn: Any, names: Sequence[str], source: Source, unchecked: froze
             pipeline_mode=blocks.pipeline_mode,
             source=where,
         )
+        if result is not None and _jax.may_revisit(blocks.pipeline_mode):
+            raise Unsupported("`RevisitMode.ANY`")
         if _jax.tpu_key_kind(blocks.array_aval.dtype):  # the call passes its words
             operand = Operand.whole(operand.buffer, argument, result)
         if operand.buffer.space is Space.GLOBAL and operand.buffer.shape != operand.shape:

@@ -77,6 +77,8 @@ def _fold_in(im: Importer, eqn: Any, key: Atom, data: Atom) -> Any:
 def _bits(im: Importer, eqn: Any, key: Atom) -> Any:
     if not _is_tpu_key(eqn):
         return foreign(im, eqn, key)
+    if len(eqn.outvars) > 1:
+        raise Unsupported("several streams from a Pallas key")
     if _jax.tpu_key_kind(eqn.invars[0].aval.dtype) == "seeded":
         im.b.effect("prng_seed", _words(im, key))
     out = eqn.outvars[0].aval

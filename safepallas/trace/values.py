@@ -65,8 +65,16 @@ def _elementwise(im: Importer, eqn: Any, *inputs: Atom) -> list[Atom]:
 
 
 @rule("copy", "stage", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint", "optimization_barrier")
+@rule("device_put", "xla_metadata_value")
 def _unchanged(im: Importer, eqn: Any, *inputs: Atom) -> list[Atom]:
     return list(inputs)
+
+
+@rule("empty")
+def _empty(im: Importer, eqn: Any) -> Atom:
+    """`lax.empty` and `jnp.empty_like` give unwritten memory."""
+    space = Space.BLOCK if _shape(eqn) else Space.SCALAR
+    return im.b.load(im.b.alloc(Buffer("an empty array", _shape(eqn), eqn.outvars[0].aval.dtype, space, im.b.source)))
 
 
 @rule("select_n")

@@ -20,6 +20,7 @@ from safepallas.backends.gpu.arithmetic import Arithmetic, Unsupported, in_regis
 from safepallas.backends.gpu.machine import VECTOR_BYTES, round_up
 from safepallas.backends.gpu.plan import Plan
 from safepallas.backends.gpu.primitives import Address, Operand, inline, twins
+from safepallas.backends.supplied.functions import options
 from safepallas.errors import TargetError
 from safepallas.ir.program import Buffer, Const, Op
 
@@ -44,7 +45,7 @@ class _Emitter(Emitter):
     def default(self, op: Op, *inputs: Array) -> Array:
         try:
             arrays = [lax.full((), x) if isinstance(x, np.ndarray) else x for x in inputs]
-            return self.arithmetic.apply(op.name, arrays, op.output.dtype, op.params)
+            return self.arithmetic.apply(op.name, arrays, op.output.dtype, options(op))
         except Unsupported:
             dtypes = " and ".join(sorted({str(x.dtype) for x in (*op.inputs, op.output)} - {"bool"}))
             remedy = "Convert to float32 or int32 first, or compute it outside the kernel."

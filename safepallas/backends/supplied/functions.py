@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,8 @@ from jax import lax
 from safepallas.backends.supplied.moves import Array, reinterpret
 from safepallas.backends.supplied.reductions import SIGN
 from safepallas.backends.supplied.sorting import total_order
+from safepallas.errors import TargetError
+from safepallas.ir.program import Op
 
 _HUGE = 1e9
 """Beyond this, adding 1 to a square changes nothing, and the square may overflow."""
@@ -157,4 +160,12 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "reduce_precision": reduce_precision,
     "sinh": sinh,
 }
-"""By the name of the op. Each takes the op's inputs, and its params but for `primitive` and `accuracy`."""
+"""By the name of the op. Each takes the op's inputs and its `options`."""
+
+
+def options(op: Op) -> dict[str, Any]:
+    """The params of an op's primitive. No accelerator can honour an `accuracy`, so one that is asked for is refused."""
+    if op.params.get("accuracy") not in (None, lax.AccuracyMode.DEFAULT):
+        summary = f"a TPU or GPU kernel cannot choose the `accuracy` of `{op.name}`."
+        raise TargetError(summary, op.source.line, "Leave it out, or compute this outside the kernel.")
+    return {key: value for key, value in op.params.items() if key not in ("primitive", "accuracy")}

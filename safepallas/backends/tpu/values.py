@@ -15,7 +15,7 @@ from safepallas import _jax
 from safepallas.backends.emitter import Emitter
 from safepallas.backends.supplied import contractions, moves, reductions, sorting
 from safepallas.backends.supplied.bits import bits, on_narrow_bits, regroup_bits
-from safepallas.backends.supplied.functions import FUNCTIONS
+from safepallas.backends.supplied.functions import FUNCTIONS, options
 from safepallas.backends.supplied.moves import Array, cast, wide, widen, widened
 from safepallas.backends.tpu.access import extract, rotation_size
 from safepallas.backends.tpu.chips import Chip
@@ -50,9 +50,7 @@ class Values(Emitter):
     def native(self, op: Op, *inputs: Array) -> Array:
         primitive = op.params.get("primitive")
         if op.name in FUNCTIONS:
-            return FUNCTIONS[op.name](
-                *inputs, **{k: v for k, v in op.params.items() if k not in ("primitive", "accuracy")}
-            )
+            return FUNCTIONS[op.name](*inputs, **options(op))
         if op.name == "`bitcast_convert_type`":  # the elementwise one keeps the width of a lane
             return regroup_bits(inputs[0], op.output.dtype)
         if primitive is None:
@@ -63,8 +61,7 @@ class Values(Emitter):
                 op.source.line,
                 "Neither Mosaic nor safepallas has this op. Compute it outside the kernel, and pass the result in.",
             )
-        params = {key: None if key == "accuracy" else value for key, value in op.params.items() if key != "primitive"}
-        return _jax.bind(primitive, inputs, params)
+        return _jax.bind(primitive, inputs, options(op) | ({"accuracy": None} if "accuracy" in op.params else {}))
 
     def default(self, op: Op, *inputs: Array) -> Array:
         if op.name not in ELEMENTWISE or op.name in _ON_BITS or len(op.outputs) > 1:
