@@ -57,7 +57,7 @@ class Carries(Outputs):
         if not column:
             return
         axes, head, lines = (*rows, column), self.new_axis(self.rng.randint(1, 4)), self.body.lines
-        shared = self.some(rows)
+        shared, self.body.unused = self.some(rows), [v for v in self.body.unused if not v.averaged]
         s = self.product((*rows, head), (*shared, column, head), axes) if self.chance(0.6) else self.fresh(axes)
         s = numeric(self.total(axes, s), 256, "float32")
         text = f"{s.text} * {8.5 / s.bound:.3}"

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from functools import reduce
+from functools import partial, reduce
 from types import SimpleNamespace
 
 import jax
@@ -27,10 +27,12 @@ def _jax_while_loop(count, step, carry):
 JAX = {
     "jnp": jnp,
     "lax": lax,
+    "associative_scan": lambda combine, x, axis, reverse: lax.associative_scan(combine, x, reverse, axis),
     "merge": _merge,
     "positions": lambda x, axis: lax.broadcasted_iota(np.int32, x.shape, axis),
     "scan": _jax_scan,
     "softmax": jax.nn.softmax,
+    "top_k": lambda x, count, axis: lax.top_k(x, count, axis=axis),
     "while_loop": _jax_while_loop,
 }
 
@@ -62,24 +64,31 @@ def _scan(step, x, axis):
     return carries[-1], np.stack(carries[1:])
 
 
-def _running(function):
-    def run(x, axis, reverse):
-        return np.flip(function.accumulate(np.flip(x, axis), axis), axis) if reverse else function.accumulate(x, axis)
+def _running(combine, x, axis, reverse):
+    rows = np.moveaxis(x := x.copy(), axis, 0)[:: -1 if reverse else 1]
+    for i in range(1, len(rows)):
+        rows[i] = combine(rows[i - 1], rows[i])
+    return x
 
-    return run
+
+def _top_k(x, count, axis):
+    places = _argsort(x, axis, descending=True)[(*[slice(None)] * axis, slice(count))]
+    return np.take_along_axis(x, places, axis), places
 
 
 NUMPY = {
     "jnp": _NumPy(),
     "lax": SimpleNamespace(
         cond=lambda which, yes, no: yes() if which else no(),
-        cummax=_running(np.maximum),
-        cumsum=_running(np.add),
+        cummax=partial(_running, np.maximum),
+        cumsum=partial(_running, np.add),
         fori_loop=_fori_loop,
     ),
+    "associative_scan": _running,
     "merge": _merge,
     "positions": lambda x, axis: np.indices(x.shape)[axis],
     "scan": _scan,
     "softmax": lambda x, axis: np.exp(x) / np.exp(x).sum(axis, keepdims=True),
+    "top_k": _top_k,
     "while_loop": lambda count, step, carry: _fori_loop(0, count, step, carry),
 }

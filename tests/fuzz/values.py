@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 SMALL, LARGE = 32, 4096
 """Operands are kept within these magnitudes, so that float32 holds every integer result exactly."""
 MOST_LANES = 2000
+_SCANS = ["associative_scan(jnp.add, {}, {}, {})", "associative_scan(lambda a, b: jnp.where(b > 0, b, a), {}, {}, {})"]
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,12 @@ class Statements:
         text = "jnp.einsum('{},{}->{}', {}, {}{})".format(*spelled, v.text, w.text, option)
         return derived(text, kept, v.bound * w.bound * terms, v, w, dtype=numeric(v).dtype)
 
+    def stack(self, v):
+        v, w = alike(v, self.pick(lambda w: w.dims == v.dims))
+        axis = self.rng.randint(0, len(v.dims))
+        dims = (*v.dims[:axis], Dim("stack", 2), *v.dims[axis:])
+        return derived(f"jnp.stack([{v.text}, {w.text} + 1], {axis})", dims, v.bound + w.bound + 1, v, w)
+
     def contract(self, v):
         w = self.pick()
         if all(len(set(x.dims)) == len(x.dims) > 0 for x in (v, w)):
@@ -216,9 +223,31 @@ class Statements:
             text = f"{v.text}.{self.rng.choice(['argmax', 'argmin'])}({axis})"
             return derived(text, v.along(axis), v.dims[axis].width, v, dtype="int32")
 
-    def cumsum(self, v, axis):
-        v = numeric(v)
-        return derived(f"{v.text}.cumsum({axis})", v.dims, v.bound * v.dims[axis].width, v)
+    def cumulate(self, v, axis):
+        v, reverse, dim = numeric(v), self.rng.random() < 0.3, v.dims[axis]
+        form = self.rng.choice(
+            ["lax.cumsum({}, {}, reverse={})"] * 2 + ["lax.cummax({}, {}, reverse={})", *_SCANS[: 1 + v.exact]]
+        )
+        running = derived(form.format(v.text, axis, reverse), v.dims, v.bound * dim.width, v)
+        if dim.nonempty and not reverse and self.rng.random() < 0.2:  # the last lane holds the total, absent or not
+            return replace(running, text=f"{running.text}[{':, ' * axis}-1]", dims=v.along(axis))
+        return running
+
+    def top(self, v, axis):
+        dim = v.dims[axis]
+        count, which = self.rng.randint(1, dim.width), int(dim.prefix and v.exact and self.rng.random() < 0.4)
+        v, kept = numeric(v), replace(dim, label=f"top({dim.label}, {count})", width=count, prefix=True, ordered=True)
+        text, v = (
+            f"top_k({v.text}, {count}, {axis})[{which}]",
+            replace(v, dtype="int32", bound=dim.width) if which else v,
+        )
+        return derived(text, v.along(axis, kept), v.bound, v)
+
+    def pad(self, v, axis):
+        v, dim, margin = numeric(v), v.dims[axis], (self.rng.randint(0, 2), self.rng.randint(0, 2))
+        dim = _joined(dim, "padded", Dim(str(margin), 1), dim.width + sum(margin), dim.nonempty or any(margin))
+        margins = [margin if number == axis else (0, 0) for number in range(len(v.dims))]
+        return derived(f"jnp.pad({v.text}, {margins}, constant_values=2)", v.along(axis, dim), v.bound + 2, v)
 
     def sort(self, v, axis):
         dim, descending = v.dims[axis], self.rng.random() < 0.5
@@ -262,6 +291,8 @@ class Statements:
     def merge(self, v, axis):
         if axis:
             one, two = v.dims[axis - 1 : axis + 1]
+            if len(v.dims) > 2 and any(dim.width == 1 and not dim.nonempty for dim in (one, two)):
+                return None  # the shapes would not say which neighbour it joins
             dim = _joined(one, "*", two, one.width * two.width, one.nonempty and two.nonempty)
             if dim.ordered and self.rng.random() < 0.3:
                 v = numeric(v, SMALL)
@@ -301,13 +332,14 @@ def _any(dim):
 S = Statements
 RULES = [
     *((rule, None) for rule in (S.unary, S.smooth, S.narrow, S.binary, S.binary, S.compare, S.outer, S.where)),
-    *((rule, None) for rule in (S.transpose, S.contract, S.contract, S.branch, S.loop)),
+    *((rule, None) for rule in (S.transpose, S.contract, S.contract, S.branch, S.loop, S.stack)),
     *((rule, _any) for rule in (S.reduced, S.reduced, S.truth, S.sort, S.flip, S.roll, S.concatenate, S.merge)),
+    *((rule, _any) for rule in (S.top, S.pad)),
     *((rule, lambda dim: dim.prefix) for rule in (S.slice, S.slice, S.position)),
     *((rule, lambda dim: dim.prefix and dim.nonempty) for rule in (S.argmax, S.gather)),
     (S.moment, _countable),
     (S.softmax, lambda dim: dim.nonempty),
-    (S.cumsum, lambda dim: dim.ordered),
+    *[(S.cumulate, lambda dim: dim.ordered)] * 2,
     (S.scan, lambda dim: dim.ordered and dim.nonempty),
 ]
 """Each rule, and for one that works along a dimension, which dimensions suit it."""
