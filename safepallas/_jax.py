@@ -335,3 +335,5 @@ def forced_tpu_interpreter() -> Any:
 
 TPU_FORMATS_FLOATS = VERSION >= (0, 11)
 """Whether a float may fill a placeholder of `pl.debug_print` on a TPU."""
+HAS_MOSAIC_GPU = VERSION >= (0, 11, 2)
+"""Whether `_jax_gpu` can be imported."""

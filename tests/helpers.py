@@ -12,6 +12,8 @@ from jax.extend.core import jaxprs_in_params
 from safepallas.targets import Target
 
 TARGETS = ("cpu", "tpu-interpret")
+ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+ATOMICS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
 
 def plainly(kernel):
@@ -39,9 +41,19 @@ def numbers(*shape, dtype=np.float32, seed=0):
     return (values / (values.size if np.issubdtype(dtype, np.floating) else 1)).astype(dtype)
 
 
+def ints(*values):
+    return np.array(values, np.int32)
+
+
 def assert_close(got, wanted, tolerance=1e-5):
     assert np.shape(got) == np.shape(wanted)
     np.testing.assert_allclose(np.asarray(got, np.float64), wanted, rtol=tolerance, atol=tolerance)
+
+
+def assert_everywhere(kernel, arguments, wanted, **statics):
+    for fixed in map(kernel.on, TARGETS):
+        for got, one in zip(jax.tree.leaves(fixed(*arguments, **statics)), jax.tree.leaves(wanted), strict=True):
+            assert_close(got, one)
 
 
 @contextlib.contextmanager

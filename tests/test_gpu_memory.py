@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gpu_support import assert_same, best_ways, emulate, integers, needs_compiler, normal, run
+from helpers import ATOMICS
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Float32, Int32, Shaped
@@ -77,16 +78,6 @@ def test_strided_masked_and_gathered_accesses(way):
     want[:, 1::3] = np.where(x[:, ::3] > 0, x[:, ::3], y[:, 1::3])
     want[:, order] = x[:, order + 1] + np.arange(5, dtype="f4")  # the last of equal indices wins
     np.testing.assert_array_equal(run(way, mix, x, order, y), want)
-
-
-ATOMICS = {
-    "add": np.add,
-    "max": np.maximum,
-    "min": np.minimum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 
 
 @best_ways

@@ -68,6 +68,7 @@ def test_running_reductions_and_sorts(way):
         "cumlogsumexp": lambda x: lax.cumlogsumexp(x[:, :7], 1),
         "sort": lambda x: jnp.sort(jnp.log(x[:, :13] + 1), 1),
         "stable argsort": lambda x: jnp.argsort(jnp.round(x), 0),
+        "search": lambda x: jnp.searchsorted(x[0, :6], jnp.log(x[1, :9]), method="compare_all"),
         "top values": lambda x: lax.top_k(x[0, :20], 3)[0],
         "top indices": lambda x: lax.top_k(jnp.round(x[:, :6]), 4)[1],
     }

@@ -3,22 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TARGETS, assert_close, numbers
+from helpers import ATOMICS, TARGETS, assert_close, numbers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jaxtyping import Bool, Float, Int, Int32, Shaped
 
 import safepallas as sp
 from safepallas import GmemIn, GmemInOut, GmemOut, In, InOut, Out, SmemIn
-
-ATOMICS = {
-    "add": np.add,
-    "max": np.maximum,
-    "min": np.minimum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 
 
 def draw_index(data, size, may_gather):

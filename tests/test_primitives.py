@@ -41,6 +41,18 @@ def test_new_elementwise_ops_take_absent_lanes():
     assert_close(applying(lambda x: lax.fma(x, x, lax.sinpi(x)))(X), X * X + np.sin(np.pi * X))
 
 
+@from_0_12
+@pytest.mark.parametrize("target", ["tpu", "gpu"])
+def test_accelerators_have_the_ops_that_jax_0_12_builds_its_functions_from(target):
+    functions = jnp.sinc, lax.sinpi, lax.cospi, lax.tanpi, lambda x: jax.scipy.special.xlog1py(x, x * x)
+    kernel = applying(lambda x: sum(f(x) for f in functions) + jnp.polyval(jnp.arange(3.0), x), 128)
+    x = np.float32([-2.75, -1.3, -0.1, 0, 0.6, 1, 3.2])
+    turns = np.pi * x.astype(float)
+    wanted = np.sinc(x) + np.sin(turns) + np.cos(turns) + np.tan(turns) + x * np.log1p(x * x) + x + 2
+    assert_close(kernel.on(f"{target}-interpret")(x), wanted)
+    kernel.lower(x, target=target)
+
+
 def test_an_op_that_only_wraps_others_takes_absent_lanes():
     assert_close(applying(lax.composite(lambda x: 2 * jax.device_put(x), "tests.double"))(X), 2 * X)
 

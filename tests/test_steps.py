@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TARGETS, assert_close, numbers, refused
+from helpers import TARGETS, assert_close, assert_everywhere, ints, numbers, refused
 from jaxtyping import Float, Int, Int32
 
 import safepallas as sp
@@ -17,16 +17,6 @@ each_target = pytest.mark.parametrize("target", TARGETS)
 BETWEEN = {"N": lambda B, ranges: (ranges[B, 0], ranges[B, 1])}
 RANGES = np.array([(0, 3), (1, 2), (2, 3), (0, 0), (3, 3), (2, 1), (-5, 2), (1, 99), (2**31 - 1, -(2**31))], np.int32)
 RUNS = (RANGES[:, :1] <= np.arange(10) // 4) & (np.arange(10) // 4 < RANGES[:, 1:])
-
-
-def ints(*values):
-    return np.array(values, np.int32)
-
-
-def assert_everywhere(kernel, arguments, wanted, **statics):
-    for fixed in map(kernel.on, TARGETS):
-        for got, one in zip(jax.tree.leaves(fixed(*arguments, **statics)), jax.tree.leaves(wanted), strict=True):
-            assert_close(got, one)
 
 
 @sp.safe_kernel(block={"B": None, "N": 4}, steps=BETWEEN, init={"o": 1})

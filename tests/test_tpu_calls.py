@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import equations
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.extend.core import jaxprs_in_params
 from jaxtyping import Float, Float32, Int32, Shaped
 
 import safepallas as sp
@@ -30,13 +30,6 @@ def both(kernel, *arrays, **options):
 def typed(kernel, *arrays):
     kernel.lower(*arrays, target="tpu")
     return kernel.on("tpu-interpret")(*arrays)
-
-
-def equations(jaxpr):
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
 
 
 def emitted(kernel, *arrays):

@@ -4,23 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TARGETS, assert_close, emitted, numbers, refused
+from helpers import TARGETS, assert_close, assert_everywhere, emitted, ints, numbers, refused
 from jaxtyping import Float, Int, Int32
 
 import safepallas as sp
 from safepallas import In, InOut, Out, Scratch, SmemIn
 
 each_target = pytest.mark.parametrize("target", TARGETS)
-
-
-def ints(*values):
-    return np.array(values, np.int32)
-
-
-def assert_everywhere(kernel, arguments, wanted, **statics):
-    for fixed in map(kernel.on, TARGETS):
-        for got, one in zip(jax.tree.leaves(fixed(*arguments, **statics)), jax.tree.leaves(wanted), strict=True):
-            assert_close(got, one)
 
 
 # An index

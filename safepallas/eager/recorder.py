@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 from safepallas import _jax
 from safepallas.eager.stepper import Stepper
 from safepallas.errors import TargetError
-from safepallas.ir.program import Atom, Buffer, Space, View
+from safepallas.ir.program import Atom, Buffer, View
 from safepallas.ir.source import Source, calling_line
 from safepallas.masking.facts import shortening
 from safepallas.trace.importer import Importer
@@ -104,8 +104,7 @@ class Recorder:
         self.known |= {id(old.array): (old.array, old.value) for old in carries.values()}
         loaded: dict[int, tuple[Any, Atom]] = {}
         for place, x in arrays.items():
-            register = Buffer("a loop carry", x.shape, x.dtype, Space.REGISTER, b.source)
-            view = carries[place].view if place in carries else b.alloc(register)
+            view = carries[place].view if place in carries else b.register("a loop carry", x)
             carries[place] = _Carry(view, x, values[place])
             b.store(view, values[place])
             new = b.load(view, updated=not ended)

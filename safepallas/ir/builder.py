@@ -12,7 +12,22 @@ import numpy as np
 
 from safepallas.ir import numerics
 from safepallas.ir.dims import ELEMENTWISE, MOVES
-from safepallas.ir.program import BOOL, FALSE, INT, TRUE, Atom, Buffer, Const, Op, Shape, Var, View, const, is_const
+from safepallas.ir.program import (
+    BOOL,
+    FALSE,
+    INT,
+    TRUE,
+    Atom,
+    Buffer,
+    Const,
+    Op,
+    Shape,
+    Space,
+    Var,
+    View,
+    const,
+    is_const,
+)
 from safepallas.ir.source import NOWHERE, Source
 
 Value = Atom | int | float | bool
@@ -204,6 +219,13 @@ class Builder:
     def alloc(self, buffer: Buffer) -> View:
         self.effect("alloc", (), [View.of(buffer)])
         return View.of(buffer)
+
+    def register(self, name: str, like: Any, value: Atom | None = None) -> View:
+        """A new local with the shape and dtype of `like`."""
+        view = self.alloc(Buffer(name, tuple(like.shape), like.dtype, Space.REGISTER, self.source))
+        if value is not None:
+            self.store(view, value)
+        return view
 
     def load(self, view: View, mask: Atom = TRUE, **params: Any) -> Atom:
         out = Var(view.shape, view.buffer.dtype)

@@ -11,19 +11,12 @@ from jax.extend.core import Literal
 
 from safepallas import _jax
 from safepallas.ir.numerics import is_int
-from safepallas.ir.program import BOOL, INT, Atom, Buffer, Op, Space, Span, View, const
+from safepallas.ir.program import BOOL, INT, Atom, Op, Span, View, const
 from safepallas.trace.memory import Unsupported
 from safepallas.trace.values import rule
 
 if TYPE_CHECKING:
     from safepallas.trace.importer import Importer
-
-
-def _register(im: Importer, name: str, like: Any, value: Atom | None = None) -> View:
-    view = im.b.alloc(Buffer(name, tuple(like.shape), like.dtype, Space.REGISTER, im.b.source))
-    if value is not None:
-        im.b.store(view, value)
-    return view
 
 
 @rule("jit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
@@ -50,7 +43,7 @@ def _platform_index(im: Importer, eqn: Any) -> Atom:
 @rule("cond")
 def _cond(im: Importer, eqn: Any, which: Atom, *inputs: Any) -> list[Atom]:
     b, branches = im.b, eqn.params["branches"]
-    results = [_register(im, "a branch's result", var.aval) for var in eqn.outvars]
+    results = [im.b.register("a branch's result", var.aval) for var in eqn.outvars]
 
     def run(branch: Any) -> None:
         for view, value in zip(results, im.inline(branch, inputs)):
@@ -82,7 +75,7 @@ class _Carries:
         self.b, self.values = im.b, values
         ends = list(zip(jaxpr.invars[first:], jaxpr.outvars, values))
         self.steps = [0 if old is new else _step_of(jaxpr, old, new) if counted else None for old, new, _ in ends]
-        self.registers = {i: _register(im, "a loop carry", x, x) for i, x in enumerate(values) if self.steps[i] is None}
+        self.registers = {i: im.b.register("a loop carry", x, x) for i, x in enumerate(values) if self.steps[i] is None}
 
     def load(self, iterations: Atom | None = None) -> list[Atom]:
         b, loaded = self.b, list(self.values)
@@ -102,8 +95,8 @@ class _Carries:
 def _scan(im: Importer, eqn: Any, *inputs: Any) -> list[Atom]:
     b, length, (consts, carried) = im.b, eqn.params["length"], _jax.scan_counts(eqn)
     carries = _Carries(im, eqn.params["jaxpr"], consts, inputs[consts : consts + carried], counted=True)
-    xs = [_register(im, "a scanned value", x, x) for x in inputs[consts + carried :]]
-    ys = [_register(im, "a scan's result", var.aval) for var in eqn.outvars[carried:]]
+    xs = [im.b.register("a scanned value", x, x) for x in inputs[consts + carried :]]
+    ys = [im.b.register("a scan's result", var.aval) for var in eqn.outvars[carried:]]
 
     def body(index: Atom) -> None:
         position = b.sub(length - 1, index) if eqn.params["reverse"] else index
@@ -149,7 +142,7 @@ def _while(im: Importer, eqn: Any, *inputs: Any) -> list[Atom]:
         b.loop(count, iterate, unroll=1)
         return carries.load(count)
 
-    going = _register(im, "a loop's condition", const(True, BOOL))
+    going = im.b.register("a loop's condition", const(True, BOOL))
 
     def decide() -> None:
         [condition] = im.inline(test, [*test_consts, *carries.load()])

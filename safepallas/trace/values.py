@@ -187,8 +187,7 @@ def _roll(im: Importer, eqn: Any, x: Atom, shift: Atom) -> Atom:
 
 def _window(im: Importer, x: Atom, starts: tuple[Atom, ...], sizes: tuple[int, ...]) -> View:
     """A traced window of a value is one of a register. As in XLA, it is moved to lie inside."""
-    whole = im.b.alloc(Buffer("a value", x.shape, x.dtype, Space.REGISTER))
-    im.b.store(whole, x)
+    whole = im.b.register("a value", x, x)
     places = (
         im.b.clamp(im.b.convert(start, INT), 0, n - size) if n > size else Const(np.int32(0))
         for start, size, n in zip(starts, sizes, x.shape)

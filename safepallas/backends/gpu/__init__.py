@@ -18,7 +18,7 @@ __all__ = ["Budget", "budget", "require_supported_jax", "run"]
 
 
 def require_supported_jax(line: Line | None) -> None:
-    if _jax.VERSION < (0, 11, 2):
+    if not _jax.HAS_MOSAIC_GPU:
         remedy = 'Upgrade with `pip install -U "safepallas[gpu]"`, on Python 3.12 or later.'
         raise TargetError(f"the GPU target needs jax 0.11.2 or later, and this is {jax.__version__}.", line, remedy)
 

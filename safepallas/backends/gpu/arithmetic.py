@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 from types import ModuleType
 from typing import Any
 
@@ -42,7 +42,7 @@ _LIBDEVICE: dict[str, tuple[str, Callable[..., Array]]] = {
     "rint": ("rint", partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN)),
     "round_away": ("round", lax.round),
 }
-_SUPPLIED = ("bessel_i0e", "bessel_i1e", "digamma", "reduce_precision")
+_SUPPLIED = ("bessel_i0e", "bessel_i1e", "digamma", "reduce_precision", "sinpi", "cospi", "tanpi")
 _PARAMS = frozenset({"y", "rounding_method", "exponent_bits", "mantissa_bits"})
 """Those that change what an op means."""
 _ON_BITS = frozenset({"shift_left", "shift_right_logical", "clz", "population_count"})
@@ -250,16 +250,6 @@ class Arithmetic:
     def on_pow(self, x: Array, y: Array) -> Array:
         return self.call("pow", x, cast(y, x.dtype))
 
-    def _ranked(self, x: Array) -> Array:
-        bits = reinterpret(x, f"i{x.dtype.itemsize}")
-        return lax.select(bits < 0, bits ^ self.full(bits, jnp.iinfo(bits.dtype).max), bits) if is_float(x.dtype) else x
-
-    def on_lt_to(self, x: Array, y: Array) -> Array:
-        return self._ranked(x) < self._ranked(y)
-
-    def on_le_to(self, x: Array, y: Array) -> Array:
-        return self._ranked(x) <= self._ranked(y)
-
     # Floats
 
     def on_round(self, x: Array, rounding_method: lax.RoundingMethod) -> Array:
@@ -276,6 +266,9 @@ class Arithmetic:
 
     def on_one_minus_square(self, x: Array) -> Array:
         return (1 + x) * (1 - x)
+
+    def on_polynomial(self, x: Array, *coefficients: Array) -> Array:
+        return reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
     def on_fmuladd(self, x: Array, y: Array, z: Array) -> Array:
         return x * y + z

@@ -17,10 +17,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from safepallas import _jax_gpu
 from safepallas.backends.emitter import Array, Emitter
 from safepallas.backends.gpu.arithmetic import Arithmetic, Unsupported, in_registers
-from safepallas.backends.gpu.machine import VECTOR_BYTES, round_up
+from safepallas.backends.gpu.machine import VECTOR_BYTES
 from safepallas.backends.gpu.plan import Plan
 from safepallas.backends.gpu.primitives import Address, Operand, inline, twins
 from safepallas.backends.supplied.functions import options
+from safepallas.backends.supplied.moves import round_up
 from safepallas.errors import TargetError
 from safepallas.ir.program import Buffer, Const, Op
 

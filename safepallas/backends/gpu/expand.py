@@ -91,6 +91,11 @@ class _Expansion(Indexing):
                 x = b.apply(COMBINERS[kind], x, other)
         return b.convert(x, op.output.dtype)
 
+    def on_lt_to(self, op: Op, *operands: Atom) -> Atom:
+        return self.b.apply(op.name.removesuffix("_to"), *(sorting.total_order(self.b, x) for x in operands))
+
+    on_le_to = on_eq_to = on_lt_to
+
     def on_sort(self, op: Op, *operands: Atom) -> list[Atom]:
         keys = [sorting.sort_key(self.b, x) for x in operands[: op.params["keys"]]]
         positions = sorting.order(self.b, keys, op.params["axis"], op.output.shape)

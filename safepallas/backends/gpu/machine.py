@@ -23,10 +23,6 @@ def cdiv(size: int, unit: int) -> int:
     return -(-size // unit)
 
 
-def round_up(size: int, unit: int) -> int:
-    return cdiv(size, unit) * unit
-
-
 def stored_as(dtype: Any) -> np.dtype:
     """The dtype that stands for this one in memory, where every element needs an address of its own."""
     if dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.integer) and jnp.iinfo(dtype).bits < 8):

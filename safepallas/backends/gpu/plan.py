@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from safepallas.backends.gpu.expand import expand
 from safepallas.backends.gpu.lowering import Lowering
-from safepallas.backends.gpu.machine import SHARED_ALIGNMENT, SHARED_BYTES, round_up
+from safepallas.backends.gpu.machine import SHARED_ALIGNMENT, SHARED_BYTES
 from safepallas.backends.gpu.placement import Placement
 from safepallas.backends.gpu.schedule import Choices, schedule
 from safepallas.backends.gpu.sharing import share
+from safepallas.backends.supplied.moves import round_up
 from safepallas.errors import TargetError
 from safepallas.ir.builder import PURE
 from safepallas.ir.program import Buffer, Op, Program, Space, walk

@@ -26,10 +26,11 @@ from safepallas.backends.gpu.layouts import (
     thread_number,
     tile_at,
 )
-from safepallas.backends.gpu.machine import cdiv, round_up
+from safepallas.backends.gpu.machine import cdiv
 from safepallas.backends.gpu.placement import MOST_IN_ONE, origin, swizzle_for
 from safepallas.backends.gpu.sorting import reinterpret
 from safepallas.backends.gpu.storage import Strips, strips
+from safepallas.backends.supplied.moves import round_up
 from safepallas.ir.builder import Builder
 from safepallas.ir.dims import ELEMENTWISE
 from safepallas.ir.program import INT, Atom, Op, Shape, Var, View, const

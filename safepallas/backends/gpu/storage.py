@@ -11,7 +11,8 @@ import numpy as np
 
 from safepallas.backends.gpu.index import Index, Indexer, flatten, strides_of
 from safepallas.backends.gpu.layouts import core
-from safepallas.backends.gpu.machine import VECTOR_BYTES, cdiv, round_up, stored_as
+from safepallas.backends.gpu.machine import VECTOR_BYTES, cdiv, stored_as
+from safepallas.backends.supplied.moves import round_up
 from safepallas.ir.program import TRUE, Atom, Buffer, Op, Shape, Space, Var, View
 from safepallas.ir.source import Source
 

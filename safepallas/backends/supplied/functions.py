@@ -105,9 +105,25 @@ _SHIFT = 4
 """The asymptotic series of the gamma functions are used from here on, and the recurrence below."""
 
 
+def _nearest(x: Array) -> Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
 def _half_turns(x: Array) -> Array:
     """Pi times the distance from the nearest integer, which loses no bits as `pi * x` would."""
-    return math.pi * (x - lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN))
+    return math.pi * (x - _nearest(x))
+
+
+def _negated_if_odd(x: Array, value: Array) -> Array:
+    return jnp.where(_nearest(_nearest(x) / 2) * 2 == _nearest(x), value, -value)
+
+
+def sinpi(x: Array) -> Array:
+    return _negated_if_odd(x, lax.sin(_half_turns(x)))
+
+
+def cospi(x: Array) -> Array:
+    return _negated_if_odd(x, lax.sin(math.pi * (0.5 - abs(x - _nearest(x)))))
 
 
 def lgamma(x: Array) -> Array:
@@ -151,6 +167,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "bessel_i1e": bessel_i1e,
     "cbrt": cbrt,
     "cosh": cosh,
+    "cospi": cospi,
     "digamma": digamma,
     "erfc": erfc,
     "expm1": expm1,
@@ -159,13 +176,18 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "lt_to": lambda x, y: total_order(x) < total_order(y),
     "reduce_precision": reduce_precision,
     "sinh": sinh,
+    "sinpi": sinpi,
+    "tanpi": lambda x: sinpi(x) / cospi(x),
 }
 """By the name of the op. Each takes the op's inputs and its `options`."""
 
 
 def options(op: Op) -> dict[str, Any]:
-    """The params of an op's primitive. No accelerator can honour an `accuracy`, so one that is asked for is refused."""
-    if op.params.get("accuracy") not in (None, lax.AccuracyMode.DEFAULT):
+    """The params of an op's primitive. No accelerator can honour an `accuracy`, so one that the user gives is refused.
+
+    From 0.12, `jnp` and `jax.scipy` ask for the highest of their own accord.
+    """
+    if op.params.get("accuracy") not in (None, lax.AccuracyMode.DEFAULT) and op.source.callers()[-1:] == [op.name]:
         summary = f"a TPU or GPU kernel cannot choose the `accuracy` of `{op.name}`."
         raise TargetError(summary, op.source.line, "Leave it out, or compute this outside the kernel.")
     return {key: value for key, value in op.params.items() if key not in ("primitive", "accuracy")}

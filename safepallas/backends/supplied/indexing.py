@@ -16,7 +16,7 @@ from safepallas.ir.builder import Builder
 from safepallas.ir.dims import signature
 from safepallas.ir.interpreter import Rewriter
 from safepallas.ir.numerics import identity
-from safepallas.ir.program import INT, TRUE, ZERO, Atom, Buffer, Const, Op, Shape, Space, Span, View, const
+from safepallas.ir.program import INT, TRUE, ZERO, Atom, Buffer, Const, Op, Shape, Space, Span, Var, View, const
 
 Lane = Sequence[Atom]
 _ONE_HOT_LANES = 2**19
@@ -24,11 +24,7 @@ _SCATTER_KINDS = {"add": "sum", "sub": "sum", "mul": "prod", "min": "min", "max"
 
 
 def register(b: Builder, shape: Shape, dtype: Any, value: Atom | None = None) -> Buffer:
-    buffer = Buffer("a temporary", shape, dtype, Space.REGISTER, b.source)
-    view = b.alloc(buffer)
-    if value is not None:
-        b.store(view, value)
-    return buffer
+    return b.register("a temporary", Var(shape, dtype), value).buffer
 
 
 def at(buffer: Buffer, lane: Lane) -> View:
