@@ -1,5 +1,6 @@
 """The CPU runtime runs parallel programs in batches. Each still takes its own branches, and reports its own faults."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -87,3 +88,14 @@ def test_a_block_that_each_program_finds_for_itself_may_hang_over():
     wanted = np.concatenate([np.pad(X, [(4, 4), (0, 0)], constant_values=7)[4 + at : 8 + at] for at in starts])
     assert widths(kernel, X, starts)
     assert_close(kernel(X, starts), wanted[:27])
+
+
+@pytest.mark.parametrize(
+    "invert", [sp.reciprocal, lambda v: jax.pure_callback(np.reciprocal, jax.ShapeDtypeStruct(v.shape, v.dtype), v)]
+)
+def test_an_op_that_vmap_has_no_rule_for_still_runs(invert):
+    @sp.safe_kernel(block={"M": 4})
+    def kernel(x: Float[In, "M N"], o: Float[Out, "M N"]):
+        o[...] = invert(x.load(other=1)) + sp.program_id("M")
+
+    assert_close(kernel(X), 1 / X + PROGRAM)

@@ -428,3 +428,14 @@ def test_a_huge_index_into_a_strided_view_does_not_wrap_round():
 def test_an_index_map_with_too_few_ids_is_refused():
     with refused(pl.ShapeError, "one id for each axis", at="pl.pallas_call"):
         pl.pallas_call(copy, Shape((8, 128), F32), grid=(1, 1), in_specs=[ROWS])(numbers(8, 128))
+
+
+def test_stochastic_rounding_picks_each_neighbour_as_often_as_it_is_near():
+    def body(x, bits, o):
+        o[...] = pltpu.stochastic_round(x[...], bits[...], target_dtype=jnp.bfloat16)
+
+    x = np.repeat(np.float32([[1], [1 + 2**-9], [-1 - 3 * 2**-9], [np.inf]]), 64, 1)
+    bits = np.tile(np.arange(64, dtype=np.uint32) << 26, (4, 1))
+    got = np.float32(pl.pallas_call(body, jax.ShapeDtypeStruct(x.shape, jnp.bfloat16))(x, bits))
+    assert set(abs(got[:3]).ravel()) == {1, 1 + 2**-7}
+    np.testing.assert_array_equal(got.mean(1), x[:, 0])

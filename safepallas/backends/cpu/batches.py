@@ -40,8 +40,9 @@ def is_tiled_by(program: Program, operand: Operand, axes: list[Axis]) -> bool:
 def _batchable(program: Program) -> list[Axis]:
     """The axes along which programs share nothing that they write."""
     own = {*program.scratch, *(operand.buffer for operand in program.outputs)}
-    ordered = any(op.name in EFFECTS - {"check"} for op in walk(program.body))
-    if ordered or set(written(program.body)) - own or any(0 in operand.shape for operand in program.operands):
+    # An op that we have no rule for is named in backticks, and `vmap` may have none either.
+    unmappable = any(op.name in EFFECTS - {"check"} or op.name.startswith("`") for op in walk(program.body))
+    if unmappable or set(written(program.body)) - own or any(0 in operand.shape for operand in program.operands):
         return []
     return [
         axis

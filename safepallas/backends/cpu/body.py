@@ -45,6 +45,18 @@ class Body(Emitter):
         wide = dtype if dtype.itemsize > 2 else np.float32
         return lax.dot_general(x.astype(wide), y.astype(wide), numbers).astype(dtype)
 
+    def on_reciprocal(self, op: Op, x: Array) -> Array:
+        """As Pallas lowers it. The primitive itself cannot be mapped."""
+        return jnp.reciprocal(x.astype(jnp.bfloat16 if op.params["approx"] else x.dtype)).astype(x.dtype)
+
+    def on_stochastic_round(self, op: Op, x: Array, bits: Array) -> Array:
+        """Only Mosaic lowers it. Each neighbour is as likely as it is near."""
+        near = x.astype(op.output.dtype)
+        error = x - near.astype(x.dtype)
+        far = lax.nextafter(near, jnp.copysign(float(jnp.finfo(near.dtype).max), error).astype(near.dtype))
+        share = error / (far.astype(x.dtype) - near.astype(x.dtype))
+        return jnp.where((far != near) & ((bits >> 8).astype(np.float32) < share * 2**24), far, near)
+
     # Memory
 
     def _locate(self, view: View) -> tuple[Array, list[Extent]]:
