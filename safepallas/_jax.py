@@ -16,10 +16,12 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import effects as _effects
 from jax._src import mesh as _mesh
+from jax._src.interpreters import ad as _ad
 from jax._src.pallas import core as _pallas_core
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr
 
 from safepallas.errors import Line
 
@@ -59,6 +61,11 @@ def detached(device: Any = None) -> Iterator[None]:
             yield
     finally:
         setting.set_local(outer)
+
+
+def jvp_of_body(jaxpr: Any, varying: list[bool]) -> Any:
+    """A kernel's jaxpr that takes, after its refs, a tangent for each that varies."""
+    return _ad.jvp_jaxpr(ClosedJaxpr(jaxpr, ()), varying, [])[0].jaxpr
 
 
 def tpu_device(chip: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -20,7 +21,7 @@ from safepallas.grid import Grid
 from safepallas.ir.numerics import is_int
 from safepallas.ir.source import calling_line
 from safepallas.refs import Ref
-from safepallas.trace.access import access
+from safepallas.trace.access import access, index_layer
 from safepallas.trace.failures import store_to_value
 from safepallas.trace.primitives import absent_unless_p
 
@@ -33,6 +34,8 @@ class Standing:
     steps: Mapping[str, Any] | None
     """None in a `window` or `steps` function."""
     spelled: Callable[[str], str]
+    unnamed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """In a `window` function, the ids of axes such as `N-2`, which no parameter can be named for."""
 
 
 _STANDING: ContextVar[Standing | None] = ContextVar("standing", default=None)
@@ -68,6 +71,8 @@ def _find(axis: str) -> tuple[Standing, str]:
 
 def _step(axis: str, field: int, untiled: Any) -> jax.Array:
     standing, axis = _find(axis)
+    if standing.steps is None and field == 0 and axis in standing.unnamed:
+        return standing.unnamed[axis]
     if standing.steps is None:
         raise ShapeError(
             f"a `window` or `steps` function asks where the body stands along `{axis}`.",
@@ -146,9 +151,10 @@ def _access(kind: str, ref: Any, index: Any, value: Any = None, mask: Any = None
     if not hasattr(ref, "transforms") and not isinstance(ref, jax.Ref):
         frames = [frame for frame, _ in traceback.walk_stack(None)]
         raise store_to_value(ref, frames, calling_line())
-    view = ref if index is None else ref.at[index]
-    raw, layers = (view.ref, view.transforms) if hasattr(view, "transforms") else (view, ())
-    return access(kind, None, raw, layers, view.shape, value, mask, other)
+    raw, layers = (ref.ref, ref.transforms) if hasattr(ref, "transforms") else (ref, ())
+    # JAX's own `.at[]` refuses a static window that hangs over the end, whatever the mask.
+    last = index_layer("the ref", ref.shape, ... if index is None else index, getattr(value, "shape", None))
+    return access(kind, None, raw, [*layers, last] if last else layers, (last or ref).shape, value, mask, other)
 
 
 def load(ref: Any, index: Any = None, *, mask: Any = None, other: Any = None) -> jax.Array:

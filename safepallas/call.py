@@ -17,14 +17,14 @@ from jax.extend.core import Literal
 from safepallas import _jax, dispatch
 from safepallas.checks.faults import check_names
 from safepallas.eager.calls import require_values, run_raw
-from safepallas.errors import TargetError, user_facing
+from safepallas.errors import ShapeError, TargetError, user_facing
 from safepallas.ir.program import Program
 from safepallas.ir.source import Source, calling_line
 from safepallas.report import Report, explain
 from safepallas.targets import Target
 from safepallas.trace.failures import translated
 from safepallas.trace.memory import Unsupported
-from safepallas.trace.pallas import import_call
+from safepallas.trace.tangents import import_with_tangents
 
 _T = TypeVar("_T")
 
@@ -67,6 +67,8 @@ class PallasCall:
         self._launch = functools.lru_cache(maxsize=256)(self._prepare)
         grid = options["grid"] if options["grid_spec"] is None else options["grid_spec"].grid
         self._grid = list(grid) if isinstance(grid, tuple | list) else [grid]
+        if any(isinstance(size, int) and size < 0 for size in self._grid):
+            raise ShapeError(f"the grid is {tuple(self._grid)}.", self.source.line, "Give sizes that are not negative.")
         self._traced_sizes = [size for size in self._grid if isinstance(size, jax.Array)]
 
     def _raw(self, kernel: Callable[..., None], sizes: Sequence[Any], interpret: Any = False) -> Callable[..., Any]:
@@ -113,7 +115,7 @@ class PallasCall:
                     or any(isinstance(x, Literal) for x in calls[0].invars)
                 ):
                     return None
-                program = import_call(calls[0], names, self.source, self.unchecked)
+                program = import_with_tangents(calls[0], names, self.source, self.unchecked)
         except Unsupported:
             return None
         return program, functools.partial(jax.tree.unflatten, jax.tree.structure(result))
@@ -132,7 +134,7 @@ class PallasCall:
         if any(isinstance(x, jax.Ref) for x in arrays):
             return None, arrays
         dispatch.require_static_shapes(self.__name__, arrays)
-        context = jax.config.jax_enable_x64, _jax.debug_checks_enabled(), Target("tpu").tpu_chip
+        context = dispatch.tracing_options(), _jax.debug_checks_enabled(), Target("tpu").tpu_chip
         return self._launch(tree, tuple((x.shape, x.dtype) for x in arrays), context), arrays
 
     def _chosen_target(self) -> Target | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
-from typing import Any
+from itertools import compress
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from safepallas import _jax
 from safepallas.backends import NO_FAULT
 from safepallas.errors import SafetyError, ShapeError, TargetError
 from safepallas.ir.batching import batch
+from safepallas.ir.numerics import is_float
 from safepallas.ir.program import Program
 from safepallas.ir.source import calling_line
 from safepallas.plan import plan
@@ -46,6 +48,11 @@ def require_static_shapes(name: str, arguments: Sequence[Any]) -> None:
                 calling_line(),
                 "A kernel is checked for one shape at a time. Fix the sizes, or `vmap` over the symbolic one.",
             )
+
+
+def tracing_options() -> tuple[Any, ...]:
+    """The settings of JAX that change what a body traces to."""
+    return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
 
 
 def _gathered(x: Any) -> Any:
@@ -197,7 +204,7 @@ def _map(
 batching.primitive_batchers[kernel_p] = _map
 
 
-def _differentiate(primals: Any, tangents: Any, *, program: Program, **params: Any) -> None:
+def _no_derivative(*_: Any, program: Program, **params: Any) -> NoReturn:
     raise SafetyError(
         f"`{program.name}` is a kernel, and has no derivative of its own.",
         program.source.line,
@@ -205,7 +212,20 @@ def _differentiate(primals: Any, tangents: Any, *, program: Program, **params: A
     )
 
 
+def _differentiate(
+    primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, target: Target | None, emitted: Any
+) -> tuple[list[Any], list[Any]]:
+    """The outputs come from a call of their own, so that `jacfwd` and `linearize` see that no tangent reaches them."""
+    varying = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
+    both = (program.tangents and program.tangents(varying)) or _no_derivative(program=program)
+    plan(both, on_device=False)
+    outputs = _bind(program, target, primals)
+    found = iter(_bind(both, target, [*primals, *compress(tangents, varying)])[len(outputs) :])
+    return outputs, [next(found) if is_float(x.dtype) else ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
+
+
 ad.primitive_jvps[kernel_p] = _differentiate
+ad.primitive_transposes[kernel_p] = _no_derivative
 
 
 def lower(call: Callable[..., Any], arguments: Sequence[Any], target: Target) -> jax.stages.Lowered:

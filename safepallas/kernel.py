@@ -11,7 +11,7 @@ from typing import Any, TypedDict, Unpack, overload
 import jax
 import numpy as np
 
-from safepallas import dispatch
+from safepallas import _jax, dispatch
 from safepallas.eager.calls import Deferred, require_values
 from safepallas.errors import RefTypeError, SafetyError, listing, user_facing
 from safepallas.ir.program import Program
@@ -42,6 +42,9 @@ class KernelOptions(TypedDict, total=False):
 
 def _as_array(ref: Parameter, x: Any) -> Any:
     if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
+        if _jax.is_key(x.dtype):
+            remedy = "Pass `jax.random.key_data(key)`, and call `jax.random.wrap_key_data` in the body."
+            raise RefTypeError(f"`{ref.name}` is given a {x.dtype}.", calling_line(), remedy)
         if (
             isinstance(x, jax.core.Tracer) and jax.typeof(x).weak_type and not x.shape
         ):  # a Python number that `jit` traced
@@ -102,7 +105,7 @@ class Kernel:
         inputs = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in types}
         return bind(self.signature, inputs, {name: value for name, _, value in statics}, self.options.dtype)
 
-    def _prepare(self, types: _Types, statics: _Statics, x64: bool) -> dispatch.Launch:
+    def _prepare(self, types: _Types, statics: _Statics, context: Any) -> dispatch.Launch:
         building, program = self._building(self._bind(types, statics), self.options)
         return dispatch.Launch(replace(program, automatic=self.options.block is None), building.before, building.after)
 
@@ -138,7 +141,7 @@ class Kernel:
     def prepared(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dispatch.Launch, list[Any]]:
         """The checked launch for a call, and the call's arrays."""
         types, statics, arrays = self._read_call(args, kwargs)
-        return self._launch(types, statics, jax.config.jax_enable_x64), arrays
+        return self._launch(types, statics, dispatch.tracing_options()), arrays
 
     @user_facing
     def eagerly(self, *args: Any, **kwargs: Any) -> Any:

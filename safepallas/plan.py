@@ -10,17 +10,19 @@ from weakref import WeakKeyDictionary
 
 from safepallas.analysis.questions import consult
 from safepallas.analysis.skeleton import MOST_PROGRAMS, Skeleton
+from safepallas.checks.aliases import check_aliases
 from safepallas.checks.bounds import Bounds
 from safepallas.checks.copies import check_copies
 from safepallas.checks.counts import check_counts
 from safepallas.checks.coverage import check_coverage, check_grid_coverage
 from safepallas.checks.faults import Fault
 from safepallas.checks.independence import with_independent_axes
-from safepallas.checks.initialization import check_initialization
+from safepallas.checks.initialization import check_initialization, check_late_axes
 from safepallas.checks.misuse import check_overwrites, check_stores_to_inputs
 from safepallas.checks.padding import check_padding, ignores_padding
 from safepallas.checks.races import check_grid_races, guard_races
 from safepallas.errors import PRECEDENCE, SafetyError, ShapeError
+from safepallas.ir.empties import without_empties
 from safepallas.ir.interpreter import Rewriter
 from safepallas.ir.program import ZERO, Atom, Op, Operand, Program, Space, const, walk
 from safepallas.ir.prune import prune
@@ -67,17 +69,22 @@ def _check(program: Program) -> Program:
     errors: list[SafetyError] = []
     on, skeleton = lambda name: name not in program.unchecked, Skeleton(program.axes, program.body)
     check_stores_to_inputs(program, errors)
+    declared = program.axes
     racy: list[Operand] = []
     uncovered: list[Operand] = []
 
     def check_grid(in_place: bool) -> None:
-        racy.extend(check_grid_races(program, skeleton, in_place, errors) if on("races") else [])
+        as_declared = replace(program, axes=declared)
+        racy.extend(check_grid_races(as_declared, skeleton, in_place, errors) if on("races") else [])
         uncovered.extend(check_grid_coverage(program, skeleton, in_place, errors) if on("coverage") else [])
 
     check_grid(in_place=False)
     if on("races"):
         check_overwrites(program, skeleton, errors)
+        check_aliases(program, skeleton, errors)
     program = _mask(_ordered(program, skeleton) if not errors else program, errors)
+    if on("races"):
+        check_late_axes(program, declared, errors)
     if any(operand.buffer.space is Space.GLOBAL for operand in program.outputs):
         skeleton = Skeleton(program.axes, program.body)
         check_grid(in_place=True)  # a window of global memory is as large as its mask
@@ -107,7 +114,7 @@ class _Numbering(Rewriter):
         guards = [op for op in walk((*program.body, *program.epilogue)) if op.name == "guard"]
         self.guards = [op for op in guards if op.params["fault"].on_device or not on_device]
         self.guards.sort(key=lambda op: PRECEDENCE.index(op.params["fault"].error))
-        self.late = set(walk(program.epilogue))
+        self.late, self.on_device = set(walk(program.epilogue)), on_device
 
     def on_guard(self, op: Op, failed: Atom, *numbers: Atom) -> None:
         if op in self.guards:
@@ -118,7 +125,8 @@ class _Numbering(Rewriter):
     def plan(self) -> Plan:
         epilogue = self.b.region(lambda: self.run(self.program.epilogue))
         faults = tuple((op.params["fault"], len(op.inputs) - 1, op in self.late) for op in self.guards)
-        return Plan(prune(replace(self.rewrite(), epilogue=epilogue)), faults)
+        program = replace(self.rewrite(), epilogue=epilogue)
+        return Plan(prune(without_empties(program) if self.on_device else program), faults)
 
 
 _PLANS: WeakKeyDictionary[Program, dict[bool | None, Any]] = WeakKeyDictionary()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
+import traceback
 from collections.abc import Sequence
 from functools import reduce
+from itertools import islice
 from typing import Any, ClassVar, NoReturn, Self
 
 import jax
@@ -43,7 +45,14 @@ class Ref:
         self._buffer, self._edges, self._layers = buffer, tuple(edges), layers
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_static(cls)  # so that a ref can be handed through `cond` and `jit`
+        jax.tree_util.register_pytree_node(cls, cls._flatten, lambda ref, _: ref)
+
+    def _flatten(self) -> tuple[tuple[()], Ref]:
+        """With no leaves, a ref can be handed through `cond` and `jit`. But a copy of no leaves does nothing."""
+        if any(frame.f_code.co_name == "sync_copy" for frame, _ in islice(traceback.walk_stack(None), 4)):
+            summary = f"`{self._buffer.name}` is a typed kernel's ref, which `pltpu.sync_copy` does not take."
+            raise RefTypeError(summary, calling_line(), "Write `destination[...] = source[...]`.")
+        return (), self
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._buffer.name}: {self.dtype}{list(self.shape)})"
@@ -111,6 +120,9 @@ class Ref:
 
     def _view(self, index: Any, value_shape: Shape | None = None) -> Self:
         layer = index_layer(self._buffer.name, self.shape, index, value_shape)
+        if layer and self._layers and self._layers[-1].flips:
+            summary = f"a view of `{self._buffer.name}` that was made with a negative step cannot be indexed again."
+            raise RefTypeError(summary, calling_line(), "Give all the indices at once.")
         return self if layer is None else type(self)(self._buffer, self._edges, (*self._layers, layer))
 
     @property
@@ -175,11 +187,22 @@ class Ref:
     __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = __lshift__ = __rshift__ = _operator
     __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __int__ = __float__ = __index__ = __array__ = _operator
 
+    def __eq__(self, other: object) -> bool:
+        """`ref == 0` would be False, whatever the ref holds."""
+        if isinstance(other, jax.Array | np.ndarray | np.generic | int | float):
+            self._not_a_value("compared")
+        return self is other
+
+    __hash__ = object.__hash__
+
     def __getattr__(self, attribute: str) -> NoReturn:
         if attribute in ("T", "mT", "transpose", "reshape", "bitcast", "view") and self.space is Space.GLOBAL:
             raise refuse_transform(self._buffer.name, calling_line())
         if not attribute.startswith("_") and attribute in (*_VALUE_METHODS, "bitcast"):
             self._not_a_value(f"asked for `.{attribute}`")
+        if attribute in ("get", "set", "add"):
+            remedy = "Write `ref[index]`, `ref[index] = value` or `ref[index] += value`."
+            raise RefTypeError(f"`{self._buffer.name}` is a ref, and has no `.{attribute}`.", calling_line(), remedy)
         raise AttributeError(f"a ref has no attribute {attribute!r}")
 
 

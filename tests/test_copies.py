@@ -138,7 +138,8 @@ def test_emit_pipeline_is_right_on_every_shape(rows, block):
         pltpu.emit_pipeline(step, grid=(pl.cdiv(rows, block),), in_specs=[blocks], out_specs=[blocks])(x, o)
 
     call = pl.pallas_call(body, [x, x[:1]], in_specs=[ANY], out_specs=[ANY, pl.BlockSpec()])
-    doubled, total = call(x)
-    assert_close(doubled, 2 * x)
-    assert_close(total, x.sum(0, keepdims=True), 1e-4)
+    for target in TARGETS:
+        doubled, total = call.on(target)(x)
+        assert_close(doubled, 2 * x)
+        assert_close(total, x.sum(0, keepdims=True), 1e-4)
     assert "tpu_custom_call" in call.lower(x, target="tpu").as_text()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import TARGETS, assert_close, emitted, numbers, refused
 from jax import lax
+from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Int
 from kernels import matmul
 
@@ -39,6 +40,28 @@ def index_from_the_program_id(x, o, s, n, step=4):
 def traced_negative_index(x, o, s, n, back=1):
     s[...] = 0
     o[...] = x[...] + s[sp.program_id("M") - back]
+
+
+def folded_negative_index(x, o, s, n, back=1):
+    s[...] = 0
+    o[...] = x[...] + s[0 * n[...] - back]
+
+
+def ref_compared(x, o, s, n, loaded=False):
+    o[...] = x[...] * ((x[...] if loaded else x) != 0)
+
+
+def ref_copied(x, o, s, n, by_hand=False):
+    o[...] = 0
+    o.store(x[...]) if by_hand else pltpu.sync_copy(x, o)
+
+
+def window_at_a_float(x, o, s, n, start=0.5):
+    o[...] = x[sp.ds(start, 8)]
+
+
+def axis_that_jax_refuses(x, o, s, n, axis=2):
+    o[...] = lax.rev(x[...], [axis])[:, ::-1]
 
 
 def loop_one_too_far(x, o, s, n, stop=9):
@@ -120,6 +143,11 @@ STATIC = [
     (index_past_the_end, sp.OutOfBoundsError, ["is 8, and `x` has 8"], "x[row]", -8),
     (index_from_the_program_id, sp.OutOfBoundsError, ["program M=2", "is 8, and `s` has 8"], "* step", 3),
     (traced_negative_index, sp.OutOfBoundsError, ["program M=0", "is -1", "does not wrap"], "- back", 0),
+    (folded_negative_index, sp.OutOfBoundsError, ["is -1", "does not wrap"], "- back", 0),
+    (ref_compared, sp.RefTypeError, ["`x` is a ref"], "!= 0", True),
+    (ref_copied, sp.RefTypeError, ["`pltpu.sync_copy` does not take"], "sync_copy", True),
+    (window_at_a_float, sp.RefTypeError, ["starts at", "one integer"], "sp.ds", 0),
+    (axis_that_jax_refuses, sp.SafetyError, ["rev"], "lax.rev", 1),
     (loop_one_too_far, sp.OutOfBoundsError, ["is 8"], "o[i] = x[i]", 8),
     (false_multiple, sp.OutOfBoundsError, ["M=1", "2, which is not a multiple of 4"], "multiple_of", 2),
     (static_write_past_the_end, sp.OutOfBoundsError, ["lose 4 real rows of `s`", "rows 4:12"], "s[start", 0),
@@ -428,3 +456,34 @@ def test_a_position_past_the_end_is_absent():
     with refused(sp.PaddingError, "`sp.index`", at="o[...] ="):
         kernel(X)
     assert kernel.replace(block={"M": 20})(X) == 19
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_strided_and_gathered_writes_of_a_large_ragged_grid_are_checked_while_tracing(gathers):
+    def interleave(second):
+        @sp.safe_kernel(block={"N": 8})
+        def kernel(x: Float[In, "N"], o: Float[GmemOut, "2*N"]):
+            for offset in (0, second):
+                start = sp.program_id("N") * 16 + offset
+                o[2 * sp.index("N") + offset if gathers else sp.ds(start, 8, 2)] = x[...]
+
+        return kernel
+
+    x = numbers(8 * 2000 + 3)
+    assert_close(interleave(1)(x), x.repeat(2))
+    assert "Checks at run time: none" in str(interleave(1).explain(x))
+    with refused(sp.CoverageError, "`o[1:2]`"):
+        interleave(0).lower(x, target="tpu")
+    with refused(sp.RaceError, "`o[16:17]`"):
+        interleave(2).replace(unchecked={"bounds"}).lower(x, target="tpu")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_last_of_equal_indices_wins_a_store(target):
+    @sp.safe_kernel(block={"I": 8}, sequential=("I",), init={"o": 0})
+    def put(rows: Int[In, "I"], x: Float[In, "I N"], o: Float[GmemOut, "3 N"]):
+        o[rows[...]] = x[...]
+
+    rows, wanted = np.arange(20, dtype=np.int32) % 2, np.zeros((3, 128))
+    wanted[rows] = X
+    assert_close(put.on(target)(rows, X), wanted)

@@ -439,3 +439,59 @@ def test_stochastic_rounding_picks_each_neighbour_as_often_as_it_is_near():
     got = np.float32(pl.pallas_call(body, jax.ShapeDtypeStruct(x.shape, jnp.bfloat16))(x, bits))
     assert set(abs(got[:3]).ravel()) == {1, 1 + 2**-7}
     np.testing.assert_array_equal(got.mean(1), x[:, 0])
+
+
+def test_a_parallel_axis_after_a_sequential_one_may_not_pass_data():
+    def apart(x, o, sums):
+        j = pl.program_id(1)
+        sums[j] = jnp.where(pl.program_id(0) == 0, 0, sums[j]) + x[...]
+        o[...] = sums[j]
+
+    def shared(x, o, sums):
+        pl.when(pl.program_id(1) == 0)(lambda: copy(x, sums.at[0]))
+        o[...] = sums[0]
+
+    x, spec = numbers(16, 256), Block((8, 128), lambda i, j: (i, j))
+    options = dict(grid=(2, 2), in_specs=[spec], out_specs=spec, scratch_shapes=[pltpu.VMEM((2, 8, 128), F32)])
+    make = functools.partial(pl.pallas_call, compiler_params=semantics("arbitrary", "parallel"), **options)
+    is_right(make(apart, x), [x], x.reshape(2, 8, 256).cumsum(0).reshape(x.shape))
+    with refused(pl.RaceError, "pass data to each other through `sums`", "along axis1", at="sums[0]"):
+        make(shared, x)(x)
+
+
+def test_run_state_is_checked_and_lowers():
+    def body(x, o):
+        o[...] = pl.run_state(lambda total: total.__setitem__(..., total[...] + 1))(x[...].sum(0, keepdims=True))
+
+    x = numbers(5, 128)
+    is_right(pl.pallas_call(body, x[:1], grid=1, in_specs=[ROWS]), [x], x.sum(0, keepdims=True) + 1)
+
+
+def test_tritons_atomics_skip_absent_lanes():
+    triton = pytest.importorskip("jax.experimental.pallas.triton")
+
+    def body(x, _, o):
+        triton.atomic_max(o, ..., x[...].max(0, keepdims=True))
+
+    x, least = numbers(20, 128), np.full((1, 128), -np.inf, F32)
+    call = pl.pallas_call(body, least, grid=3, in_specs=[ROWS, Block()], input_output_aliases={1: 0})
+    is_right(call, [x, least], x.max(0, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("body", "error", "text"),
+    [
+        (lambda x: None, pl.ShapeError, "one ref for each input, output and scratch"),
+        (lambda x, o: x[...], pl.RefTypeError, "Store the result"),
+        (lambda x, o: pltpu.sync_copy(x.at[:4], o), pl.ShapeError, "(4, 128)"),
+        (lambda x, o: pl.when(x[...] > 0)(lambda: copy(x, o)), pl.ShapeError, "jnp.where"),
+    ],
+)
+def test_what_jax_refuses_in_a_body_is_a_safety_error(body, error, text):
+    with refused(error, text):
+        pl.pallas_call(body, x := numbers(8, 128))(x)
+
+
+def test_a_copy_does_not_cast():
+    with refused(pl.RefTypeError, "holds float32, and this copies int32", at="sync_copy"):
+        pl.pallas_call(lambda x, o: pltpu.sync_copy(x, o), numbers(8, 128))(numbers(8, 128, dtype=np.int32))

@@ -124,6 +124,18 @@ def test_a_ragged_alias_starts_as_its_input():
     assert "pad" not in names
 
 
+@pytest.mark.parametrize(("shape", "block"), [((1, 128), {"M": 12}), ((20, 70), {"M": 8, "N": 100})])
+def test_a_block_larger_than_its_array_is_made_legal(shape, block):
+    @sp.safe_kernel(block=block, init={"total": 0})
+    def kernel(x: Float[InOut, "M N"], total: Float[Out, "N"]):
+        total[...] += x[...].sum(0)
+        x[...] += 1
+
+    more, total = typed(kernel, x := ramp(*shape))
+    np.testing.assert_array_equal(more, x + 1)
+    np.testing.assert_array_equal(total, x.sum(0))
+
+
 def test_an_illegal_block_is_refused_with_one_that_works():
     with pytest.raises(sp.TargetError, match=r'(?s)tile `x` in blocks of \(30, 100\).*\(32, 128\).*"M": 32, "N": 128'):
         doubling(M=30, N=100).lower(shaped(500, 500), target="tpu")

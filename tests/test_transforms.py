@@ -375,6 +375,43 @@ def test_grad_of_a_bare_kernel_says_how_to_add_one(matvec):
         jax.grad(lambda v: matvec(A, v).sum())(V)
 
 
+@every_target
+def test_jvp_of_a_pallas_call_is_masked_as_the_call_is(target):
+    matvec, da, dv = raw_matvec().on(target), numbers(*A.shape, seed=1), numbers(*V.shape, seed=2)
+    value, tangent = jax.jvp(matvec, (A, V), (da, dv))
+    assert_close(value, A @ V, 1e-4)
+    assert_close(tangent, da @ V + A @ dv, 1e-4)
+
+
+def test_jvp_of_a_pallas_call_composes_with_other_transforms():
+    matvec, many = raw_matvec(), numbers(2, *V.shape)
+    assert_close(jax.jacfwd(jax.jit(matvec), 1)(A, V), A)
+    assert_close(jax.jvp(jax.vmap(lambda v: matvec(A, v)), (many,), (many,))[1], many @ A.T, 1e-4)
+    slope = lambda s: jax.jvp(lambda s: matvec(s * A, s * V), (s,), (1.0,))[1]
+    assert_close(jax.jvp(slope, (3.0,), (1.0,))[1], 2 * A @ V, 1e-4)
+
+
+def test_jvp_keeps_stop_gradient_and_real_counts_and_passes_over_int_outputs():
+    def body(x, means, places):
+        means[...] = (x[...] * lax.stop_gradient(x[...])).mean(1)
+        places[...] = x[...].argmax(1).astype(np.int32)
+
+    results = [jax.ShapeDtypeStruct(A.shape[:1], dtype) for dtype in (np.float32, np.int32)]
+    call = sp.pallas_call(body, results, grid=(1,), in_specs=[sp.BlockSpec((len(A), 256), lambda i: (0, 0))])
+    (_, places), (tangent, _) = jax.jvp(call, (A,), (np.ones_like(A),))
+    assert_close(tangent, A.mean(1))
+    assert_close(places, A.argmax(1))
+
+
+def test_jvp_is_refused_where_pallas_has_none():
+    def double(x, o):
+        o[...] = 2 * x[...]
+
+    for call in (sp.pallas_call(double, V, input_output_aliases={0: 0}), lambda v: typed_matvec(A, v)):
+        with refused(sp.SafetyError, "no derivative"):
+            jax.jvp(call, (V,), (V,))
+
+
 def test_grad_passes_a_kernel_whose_arguments_it_does_not_vary():
     assert_close(jax.grad(lambda s: (s * typed_matvec(A, V)).sum())(1.0), (A @ V).sum(), 1e-4)
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 
-from safepallas.analysis.kleene import MAYBE, YES, Known
+from safepallas.analysis.kleene import MAYBE, YES, Known, encode
 from safepallas.analysis.lanes import Lanes
-from safepallas.analysis.linear import lane
+from safepallas.analysis.linear import Lane, Linear, Term, lane
 from safepallas.analysis.predicates import Negative, dims_of, parts_of
 from safepallas.analysis.skeleton import MOST_PROGRAMS, Skeleton
 from safepallas.ir.builder import Builder
-from safepallas.ir.program import Axis, Op, Operand, Program, Shape, is_const
+from safepallas.ir.program import BOOL, Atom, Axis, Const, Op, Operand, Program, Shape, is_const
 
 MOST_BOXES = 2**22
 """More irregular blocks or windows than this are left for a run to check."""
+MOST_LANE_BOXES = 2**19
+"""The same, for the lanes of strided and gathered accesses."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def _boxes(
         return None
     grid = np.broadcast_shapes(path.shape, *map(np.shape, known))
     # Two steps of an axis that the boxes ignore show all that its other steps would.
-    twice = [min(2, axis.size or 0) for axis in program.axes] + [1] * (skeleton.rank - len(program.axes))
+    twice = [min(2, axis.size or 0) for axis in program.axes] + [1] * (len(grid) - len(program.axes))
     grid = tuple(size if size != 1 else least for size, least in zip(grid, twice))
     if math.prod(grid) > MOST_BOXES:
         return None
@@ -57,16 +59,15 @@ def _boxes(
     return Boxes(table[:, : len(starts)], table[:, len(starts) :], ids, owners)
 
 
-def blocks_of(program: Program, skeleton: Skeleton, operand: Operand) -> Boxes | None:
-    """The operand's blocks, or None if data decides where they are."""
+def blocks_of(program: Program, skeleton: Skeleton, operand: Operand, every: bool = False) -> Boxes | None:
+    """The operand's blocks, or None if data decides where they are. With `every`, no program is left out."""
+    grid = [(axis.size or 0) if every else 1 for axis in program.axes] + [1] * (skeleton.rank - len(program.axes))
     indices = [skeleton.read(block.index) for block in operand.block]
     starts = [
         None if i is None else i.astype(np.int64) * block.unit + block.offset
         for i, block in zip(indices, operand.block)
     ]
-    return _boxes(
-        program, skeleton, starts, tuple(block.size for block in operand.block), np.full((1,) * skeleton.rank, YES)
-    )
+    return _boxes(program, skeleton, starts, tuple(block.size for block in operand.block), np.full(grid, YES))
 
 
 def _builder_of(program: Program) -> Builder:
@@ -76,29 +77,53 @@ def _builder_of(program: Program) -> Builder:
     return builder
 
 
-def windows_of(program: Program, skeleton: Skeleton, op: Op) -> Boxes | None:
-    """The windows that an access touches, or None if they are not plain boxes that program ids decide."""
-    spans = op.view.spans
-    if any(span.start.shape or span.stride != 1 or span.length for span in spans):
+def _evaluated(skeleton: Skeleton, form: Linear | None, lanes: Mapping[Term, np.ndarray]) -> Known:
+    """A linear form in every program, with a trailing dimension for each of the `lanes`."""
+    if form is None:
         return None
-    lengths: list[Known] = list(op.view.shape)
-    for part in parts_of(
-        Lanes(_builder_of(program), program.axes).truth(op.inputs[0])
-    ):  # an edge's mask only shortens a box
-        if (
-            not isinstance(part, Negative)
-            or len(dims := dims_of(part)) != 1
-            or part.value.split()[0] != lane(min(dims))
-        ):
+    total = np.full((1,) * (skeleton.rank + len(lanes)), form.constant, np.int64)
+    for term, factor in form.terms.items():
+        if (value := lanes.get(term, skeleton.env.get(term))) is None:  # type: ignore[arg-type]
             return None
-        limit = -part.value.split()[1]
-        values = [(skeleton.env.get(term), factor) for term, factor in limit.terms.items()]  # type: ignore[arg-type]
-        if any(value is None for value, _ in values):
+        total = total + value.reshape(value.shape + (1,) * (total.ndim - value.ndim)).astype(np.int64) * factor
+    return total
+
+
+def windows_of(program: Program, skeleton: Skeleton, op: Op) -> Boxes | None:
+    """The windows that an access touches, or None unless program ids decide them.
+
+    Along a stride, or an index array that is linear in its lanes, each lane is a box of its own.
+    """
+    view, known = op.view, Lanes(_builder_of(program), program.axes)
+    strided = (dim for span, dim in zip(view.spans, view.lane_dims) if dim is not None and span.stride != 1)
+    apart = [*range(len(view.gather_shape)), *strided]
+    count = math.prod(view.shape[dim] for dim in apart) * program.size
+    if any(span.length for span in view.spans) or (apart and not 0 < count <= MOST_LANE_BOXES):
+        return None
+    places = np.indices([1] * skeleton.rank + [view.shape[dim] for dim in apart], sparse=True)[skeleton.rank :]
+    lanes: dict[Term, np.ndarray] = dict(zip(map(Lane, apart), places))
+    path = skeleton.paths[op].reshape(skeleton.paths[op].shape + (1,) * len(apart))
+    lengths: list[Known] = list(view.shape)
+    for part in parts_of(known.truth(op.inputs[0])):  # an edge's mask only shortens a box, or takes it away
+        if not isinstance(part, Negative):
             return None
-        length = sum((value.astype(np.int64) * factor for value, factor in values), limit.constant)  # type: ignore[union-attr]
-        lengths[min(dims)] = np.clip(length, 0, lengths[min(dims)])
-    sizes = [1 if dim is None else lengths[dim] for dim in op.view.lane_dims]
-    return _boxes(program, skeleton, [skeleton.read(span.start) for span in spans], sizes, skeleton.paths[op])
+        along = min(dims_of(part) - set(apart), default=None)
+        if (rest := _evaluated(skeleton, part.value if along is None else part.value - lane(along), lanes)) is None:
+            return None
+        if along is None:
+            path = np.minimum(path, encode(rest < 0, BOOL))
+        else:
+            lengths[along] = np.clip(-rest, 0, lengths[along])
+    starts, sizes = [], []
+    for span, dim in zip(view.spans, view.lane_dims):
+        start = known.scalars.linear(span.start) if span.start.shape else Linear.of(_term(span.start))
+        starts.append(_evaluated(skeleton, start + lane(dim) * span.stride if dim in apart else start, lanes))  # type: ignore[arg-type, operator]
+        sizes.append(1 if dim is None or dim in apart else lengths[dim])
+    return _boxes(program, skeleton, starts, sizes, path)
+
+
+def _term(scalar: Atom) -> Term | int:
+    return int(scalar.value) if isinstance(scalar, Const) else scalar
 
 
 class Cells:
@@ -135,6 +160,11 @@ class Cells:
         for dim in range(len(sides)):
             sums = sums.cumsum(dim)
         return sums[(slice(-1),) * len(sides)].reshape([len(cuts) - 1 for cuts in self.cuts])
+
+    def within(self, boxes: Boxes, number: int) -> tuple[slice, ...]:
+        """The cells of one box."""
+        sides = zip(self.cuts, boxes.starts[number], boxes.sizes[number])
+        return tuple(slice(*np.searchsorted(cuts, [start, start + size])) for cuts, start, size in sides)
 
     def first(self, chosen: np.ndarray) -> list[tuple[int, int]]:
         """The extent, along each dimension, of the first chosen cell."""

@@ -16,8 +16,8 @@ from safepallas.analysis.questions import Answers
 from safepallas.analysis.regions import Shadow, inside, is_quiet
 from safepallas.checks.faults import Checker, Fault, check
 from safepallas.errors import RaceError, SafetyError
-from safepallas.ir.blocks import at_end, bytes_moved, place_blocks, sequential
-from safepallas.ir.program import ACCESSES, INT, Atom, Buffer, Op, Program, Space, View, const, walk
+from safepallas.ir.blocks import at_end, at_visit_end, bytes_moved, place_blocks, sequential
+from safepallas.ir.program import ACCESSES, INT, Atom, Buffer, Op, Program, Space, Var, View, const, walk
 
 
 def _everywhere(buffer: Buffer, space: Space) -> Shadow:
@@ -35,13 +35,16 @@ class _Copies(Checker):
         self.flights: dict[tuple[Buffer, str, Buffer], Shadow] = {}
         """Keyed by the buffer, "to" or "from", and the semaphores."""
         self.starts: dict[Buffer, Op] = {}
+        self.moving = {o.buffer for o in program.operands if any(isinstance(dim.index, Var) for dim in o.block)}
+        """The buffers that the pipeline gives to one block after another."""
         loaded = {op.view.buffer for op in ops if op.name == "load"}
         for op in ops:
             if op.name in ("store", "signal") and op.views[-1].buffer in self.counts:
                 self.starts.setdefault(op.views[-1].buffer, op)
             for way, view in self._ends(op):
                 buffer = view.buffer
-                if buffer in program.mutable and (buffer in loaded or buffer.space is not Space.GLOBAL):
+                changes = buffer in program.mutable or buffer in self.moving
+                if changes and (buffer in loaded or buffer.space is not Space.GLOBAL):
                     self.flights[buffer, way, op.views[1].buffer] = _everywhere(buffer, Space.BLOCK)
 
     def _ends(self, op: Op) -> list[tuple[str, View]]:
@@ -77,12 +80,26 @@ class _Copies(Checker):
                 lambda: [count],
             )
 
+    def _let_go(self, buffer: Buffer, way: str, semaphores: Buffer) -> None:
+        def describe(where: str) -> Sequence[str]:
+            return (
+                f"the grid moves on from a block of `{buffer.name}` before the wait for a copy {way} it.",
+                f"{where} a copy on `{semaphores.name}` is still in flight, and the block's memory is then reused.",
+                "Wait in the same step, or copy through a scratch.",
+            )
+
+        busy = self.b.apply("ne", self.flights[buffer, way, semaphores].load(self.lanes, View.of(buffer)), 0)
+        fault = Fault(RaceError, self.starts[semaphores].source, describe)
+        self.forbid((buffer, way, semaphores), fault, self.b.any(busy))
+
     def rewrite(self) -> Program:
         placed, rest = place_blocks(self)
         shadows = [*self.counts.values(), *self.flights.values()]
         self.b.when(at_end(self.b, sequential(placed), -1), partial(self._clear, shadows))
         self.run(rest)
         self.b.when(at_end(self.b, sequential(placed), 1), lambda: [self._settled(buffer) for buffer in self.counts])  # type: ignore[func-returns-value]
+        for key in (key for key in self.flights if key[0] in self.moving):
+            self.b.when(at_visit_end(self.b, placed, placed.operand_of[key[0]], 1), partial(self._let_go, *key))
         return self.result(scratch=(*placed.scratch, *(shadow.buffer for shadow in shadows)))
 
     def _unless_in_flight(self, op: Op, view: View, mask: Atom) -> None:

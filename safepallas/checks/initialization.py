@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from safepallas.analysis.regions import is_quiet
 from safepallas.checks.taint import Taint, is_clean, trace_each
 from safepallas.errors import RaceError, SafetyError, UninitializedError
-from safepallas.ir.program import Buffer, Op, Program, Space, walk
+from safepallas.ir.program import Axis, Buffer, Op, Program, Space, walk
 
 
 def _first_read(program: Program, buffer: Buffer) -> Op | None:
@@ -64,25 +65,40 @@ def starts_afresh(program: Program) -> bool:
     return not sources or is_clean(program, _Unwritten, sources)
 
 
+def _check_passing(program: Program, declared: Program, buffers: Sequence[Buffer], errors: list[SafetyError]) -> None:
+    """Reports each buffer that is read unwritten on the `declared` grid, but not if all programs run in turn."""
+    parallel = [axis.name for axis in declared.axes if axis.parallel and axis.size != 1]
+    for buffer in buffers if parallel else ():
+        found: list[SafetyError] = []
+        trace_each(declared, _Unwritten, [[buffer]], found)
+        if (
+            found
+            and (read := _first_read(program, buffer))
+            and is_clean(program.with_parallel(0), _Unwritten, [buffer])
+        ):
+            remedy = f"`sequential={tuple(parallel)!r}`" if program.typed else '"arbitrary" in `dimension_semantics`'
+            errors.append(
+                RaceError(
+                    f"parallel programs pass data to each other through `{buffer.name}`.",
+                    read.source.line,
+                    f"This reads what an earlier program stored, but programs along {', '.join(parallel)} "
+                    "may run in any order, each with its own scratch.",
+                    f"Make those axes sequential with {remedy}, or store to `{buffer.name}` in every program.",
+                )
+            )
+
+
+def check_late_axes(program: Program, axes: Sequence[Axis], errors: list[SafetyError]) -> None:
+    """A parallel axis after a sequential one runs in order here. Its programs must still be able to run apart."""
+    if any(own.parallel and not used.parallel for own, used in zip(axes, program.axes)):
+        ordered = sorted(zip(axes, program.axes), key=lambda pair: not pair[0].parallel)
+        declared = replace(program, axes=tuple(replace(used, parallel=own.parallel) for own, used in ordered))
+        _check_passing(program, declared, [x for x in _unwritten(program) if x in program.scratch], errors)
+
+
 def check_initialization(program: Program, errors: list[SafetyError]) -> Program:
     found: list[SafetyError] = []
     guarded = trace_each(program, _Unwritten, [[buffer] for buffer in _unwritten(program)], found)
-    parallel = [axis.name for axis in program.axes if axis.parallel and axis.size != 1]
-    for buffer in _unwritten(program) if found and parallel else ():
-        if not is_clean(program, _Unwritten, [buffer]):
-            read = _first_read(program, buffer)
-            if read and is_clean(program.with_parallel(0), _Unwritten, [buffer]):
-                remedy = (
-                    f"`sequential={tuple(parallel)!r}`" if program.typed else '"arbitrary" in `dimension_semantics`'
-                )
-                errors.append(
-                    RaceError(
-                        f"parallel programs pass data to each other through `{buffer.name}`.",
-                        read.source.line,
-                        f"This reads what an earlier program stored, but programs along {', '.join(parallel)} "
-                        "may run in any order, each with its own scratch.",
-                        f"Make those axes sequential with {remedy}, or store to `{buffer.name}` in every program.",
-                    )
-                )
+    _check_passing(program, program, _unwritten(program) if found else [], errors)
     errors += found
     return guarded

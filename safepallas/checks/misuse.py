@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from safepallas.analysis.kleene import YES
+from safepallas.analysis.kleene import MAYBE, YES
 from safepallas.analysis.skeleton import Skeleton
 from safepallas.errors import RaceError, RefTypeError, SafetyError
-from safepallas.ir.program import WRITES, Atom, Axis, Buffer, Op, Program, Space, is_const, walk
+from safepallas.ir.program import WRITES, Atom, Axis, Buffer, Const, Op, Program, Space, is_const, walk
 from safepallas.ir.prune import EFFECTS, needed, placement
 
 
@@ -36,11 +36,18 @@ def check_stores_to_inputs(program: Program, errors: list[SafetyError]) -> None:
             errors.append(RefTypeError(f"this stores to `{name}`, which is an input.", op.source.line, remedy))
 
 
+def _loaded(program: Program, values: Sequence[Atom]) -> set[Buffer]:
+    return {op.view.buffer for op in needed(program.body, lambda op: False, values) if op.name == "load"}
+
+
 def _carries_state(program: Program, store: Op, skeleton: Skeleton) -> bool:
     """Whether the stored value may owe anything to an earlier step."""
-    feeding = needed(program.body, lambda op: False, store.inputs)
     local = {op.view.buffer for op in walk(program.body) if op.name == "alloc"}
-    for buffer in {op.view.buffer for op in feeding if op.name == "load"} & program.mutable - local:
+    for buffer in _loaded(program, store.inputs) & program.mutable - local:
+        stores = [op for op in walk(program.body) if op.name in WRITES and op.view.buffer is buffer]
+        fixed = lambda op: all(isinstance(x, Const) for x in op.uses()) and not (skeleton.paths[op] == MAYBE).any()
+        if all(op.name == "store" and fixed(op) for op in stores):  # it holds no more than its `init`
+            continue
         first = next(op for op in walk(program.body) if op.views and op.view.buffer is buffer)
         resets = first.name == "store" and first.view.is_whole and is_const(first.inputs[0], True)
         if not (resets and (skeleton.paths[first] == YES).all()):
@@ -49,10 +56,11 @@ def _carries_state(program: Program, store: Op, skeleton: Skeleton) -> bool:
 
 
 def _behind(program: Program, values: Sequence[Atom], only_blocks: bool = False) -> set[Atom]:
-    """The values that place the blocks which these were loaded from; unless `only_blocks`, also all behind them."""
-    ops = needed(program.body, lambda op: False, values)
-    loaded = {op.view.buffer for op in ops if op.name == "load"}
+    """The values that place the blocks and global windows behind these; unless `only_blocks`, also all behind them."""
+    views = [op.view for op in needed(program.body, lambda op: False, values) if op.name == "load"]
+    loaded = {view.buffer for view in views}
     indices = [block.index for o in program.operands if o.buffer in loaded for block in o.block]
+    indices += [span.start for view in views if view.buffer.space is Space.GLOBAL for span in view.spans]
     roots = indices if only_blocks else [*indices, *values]
     return {*roots, *(atom for op in needed(program.body, lambda op: False, roots) for atom in op.uses())}
 
@@ -82,7 +90,7 @@ def check_overwrites(program: Program, skeleton: Skeleton, errors: list[SafetyEr
 def overwrites(program: Program, skeleton: Skeleton) -> Iterator[tuple[Axis, Op, tuple[str, str, str]]]:
     """Each store that every step of an axis makes to one block, unread, with its summary, detail and remedy."""
     for store in walk(program.body) if program.typed else ():
-        if store.name != "store" or not is_const(store.inputs[0], True):
+        if store.name != "store" or _loaded(program, store.inputs[:1]) & program.mutable:
             continue
         buffer, operand = store.view.buffer, program.operand_of.get(store.view.buffer)
         if buffer not in program.scratch and (operand is None or operand.result is None):
@@ -90,7 +98,7 @@ def overwrites(program: Program, skeleton: Skeleton) -> Iterator[tuple[Axis, Op,
 
         blocks = [block.index for block in operand.block] if operand else []
         places, data = (
-            _behind(program, [*blocks, *(span.start for span in store.view.spans)]),
+            _behind(program, [*blocks, *(span.start for span in store.view.spans), store.inputs[0]]),
             _behind(program, store.inputs, True),
         )
         for level, axis in enumerate(program.axes):

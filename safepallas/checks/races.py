@@ -19,7 +19,15 @@ from safepallas.ir.blocks import place_blocks
 from safepallas.ir.program import ACCESSES, INT, WRITES, Atom, Buffer, Const, Op, Operand, Program, Space, walk
 from safepallas.ir.prune import needed
 
-_CONFLICTS = {"store": ("store", "load", "atomic"), "load": ("store", "atomic"), "atomic": ("store", "load")}
+
+def _way(op: Op) -> str:
+    """How an access touches memory: "load", "store", or an atomic's kind."""
+    return op.params["kind"] if op.name == "atomic" else op.name
+
+
+def _conflict(one: str, other: str) -> bool:
+    """Loads commute with each other, and so do atomics of one kind."""
+    return one != other or one == "store"
 
 
 def _serialise(program: Program) -> str:
@@ -45,8 +53,9 @@ def overlap(program: Program, operand: Operand, accesses: Sequence[tuple[str, Bo
     count, total, squares = (
         sum(cells.total(boxes, boxes.owners**power) for _, boxes in accesses) for power in range(3)
     )
-    has = {kind: sum(cells.total(boxes) for own, boxes in accesses if own == kind) > 0 for kind in _CONFLICTS}
-    raced = np.asarray((count * squares != total * total) & (has["store"] | (has["load"] & has["atomic"])))
+    has = {way: sum(cells.total(boxes) for own, boxes in accesses if own == way) > 0 for way, _ in accesses}
+    clashes = sum(has[one] & has[other] for one in has for other in has if _conflict(one, other)) > 0
+    raced = np.asarray((count * squares != total * total) & clashes)
     if not raced.any():
         return ()
     cell = cells.first(raced)
@@ -91,12 +100,6 @@ def _accesses(program: Program, buffer: Buffer) -> list[Op]:
     return [op for op in walk(program.body) if op.name in ACCESSES and op.view.buffer is buffer and not is_quiet(op)]
 
 
-def _way(program: Program, op: Op) -> str:
-    """Atomics of different kinds do not commute, so they race as stores do."""
-    others = _accesses(program, op.view.buffer) if op.name == "atomic" else []
-    return "store" if len({other.params["kind"] for other in others if other.name == "atomic"}) > 1 else op.name
-
-
 def serves_as_scratch(program: Program, operand: Operand) -> bool:
     """Whether an output of a `pallas_call` is only working memory for the other outputs, as older kernels have it.
 
@@ -114,7 +117,7 @@ def check_grid_races(program: Program, skeleton: Skeleton, in_place: bool, error
     undecided, parallel = [], any(axis.parallel and axis.size != 1 for axis in program.axes)
     for operand in (o for o in program.outputs if (o.buffer.space is Space.GLOBAL) == in_place):
         ops, source = _accesses(program, operand.buffer), operand.source
-        only_atomics = {_way(program, op) for op in ops} == {"atomic"}
+        only_atomics = {op.name for op in ops} == {"atomic"} and (not in_place or len(set(map(_way, ops))) == 1)
         found: tuple[str, ...] | None = ()
         if not in_place:
             if has_own_blocks(program, operand):
@@ -126,7 +129,7 @@ def check_grid_races(program: Program, skeleton: Skeleton, in_place: bool, error
                     program, operand, boxes
                 )
         elif parallel and not only_atomics and any(op.name in WRITES for op in ops):
-            many = [(_way(program, op), boxes) for op in ops if (boxes := windows_of(program, skeleton, op))]
+            many = [(_way(op), boxes) for op in ops if (boxes := windows_of(program, skeleton, op))]
             found = overlap(program, operand, many) if many else ()
             found = found or (None if len(many) < len(ops) else found)
             source = next(op.source for op in ops if op.name in WRITES)
@@ -158,19 +161,19 @@ class _Owners(Checker):
     def __init__(self, program: Program, buffers: Collection[Buffer], answers: Answers | None) -> None:
         super().__init__(program, answers)
         self.ledgers = {
-            (buffer, _way(program, op)): Shadow(buffer, frozenset(range(len(buffer.shape))), INT, Space.BLOCK)
+            (buffer, _way(op)): Shadow(buffer, frozenset(range(len(buffer.shape))), INT, Space.BLOCK)
             for buffer in buffers
             for op in _accesses(program, buffer)
         }
 
     def default(self, op: Op, *inputs: Atom) -> list[Atom]:
-        if op.name in ACCESSES and (op.view.buffer, _way(self.program, op)) in self.ledgers and not is_quiet(op):
+        if op.name in ACCESSES and (op.view.buffer, _way(op)) in self.ledgers and not is_quiet(op):
             self._touch(op, inputs[0])
         return self.copy(op, inputs)
 
     def _touch(self, op: Op, mask: Atom) -> None:
         b, view, me, name = self.b, self.view(op.view), owner_number(self), op.view.buffer.name
-        way = _way(self.program, op)
+        way = _way(op)
         touched = both(self.lanes.truth(mask), inside(self.lanes, view))
 
         def foreign(kind: str) -> Atom:
@@ -183,7 +186,7 @@ class _Owners(Checker):
             )
             return f"parallel programs overlap in a write to `{name}`.", detail, _serialise(self.program)
 
-        clashes = b.any_of(*(foreign(kind) for kind in _CONFLICTS[way] if (view.buffer, kind) in self.ledgers))
+        clashes = b.any_of(*(foreign(kind) for x, kind in self.ledgers if x is view.buffer and _conflict(way, kind)))
         raced = both(self.lanes.truth(b.broadcast(clashes, view.shape)), touched)
         self.forbid(
             op,

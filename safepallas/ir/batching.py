@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import compress
 
 from safepallas.ir.interpreter import Rewriter
 from safepallas.ir.program import INT, Axis, BlockDim, Operand, Program, Space, Span, Var, View
@@ -51,4 +53,10 @@ class _Batch(Rewriter):
 
 def batch(program: Program, size: int, batched: Sequence[bool]) -> Program:
     """Every output gains a dimension, as do the arguments in `batched`, which must include all that are written."""
-    return _Batch(program, size, batched).rewrite()
+
+    @cache
+    def tangents(varying: tuple[bool, ...]) -> Program | None:
+        each = program.tangents and program.tangents(varying)
+        return each and batch(each, size, (*batched, *compress(batched, varying)))
+
+    return replace(_Batch(program, size, batched).rewrite(), tangents=tangents)

@@ -283,6 +283,8 @@ class Program:
     """Checks of the ledgers, which the CPU runtime makes after the last program."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for the emitted `pallas_call`: `compiler_params`, `cost_estimate`, `metadata`, `debug`."""
+    tangents: Callable[[tuple[bool, ...]], Program | None] | None = None
+    """Given which arguments vary, the program that takes their tangents too, and adds one for each float output."""
 
     @cached_property
     def outputs(self) -> list[Operand]:

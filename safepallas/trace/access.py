@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 
 from safepallas.errors import OutOfBoundsError, RefTypeError, ShapeError
@@ -26,10 +27,14 @@ class Layer(NamedTuple):
     """The shape that the user sees."""
     plain_shape: Shape
     """The same without the dimensions that `None` added."""
+    flips: tuple[int, ...] = ()
+    """The dimensions of `plain_shape` that a negative step reverses. Their windows run forwards."""
 
 
 def _window(name: str, index: slice, size: int, wanted: int | None) -> pl.Slice:
     """A slice is clipped, as in NumPy, unless the value stored to it is as long as the unclipped window."""
+    if isinstance(index.step, int) and not index.step:
+        raise RefTypeError(f"a slice of `{name}` has a step of 0.", calling_line(), "Give another step.")
     try:
         start, stop, step = index.indices(size)
     except TypeError:
@@ -37,9 +42,8 @@ def _window(name: str, index: slice, size: int, wanted: int | None) -> pl.Slice:
             f"a slice of `{name}` has traced bounds.", calling_line(), "Write `sp.ds(start, size)`, with a static size."
         ) from None
     if step < 0:
-        raise RefTypeError(
-            f"a slice of `{name}` has a negative step.", calling_line(), "Load it forwards and `jnp.flip` the value."
-        )
+        positions = range(start, stop, step)[::-1]
+        return pl.Slice(positions[0] if positions else 0, len(positions), -step)
     if index.stop is not None and index.stop > size:
         start = index.start if index.start is not None and index.start > size else start
         stop = index.stop if len(range(start, index.stop, step)) == wanted or start >= size > 0 else stop
@@ -48,7 +52,16 @@ def _window(name: str, index: slice, size: int, wanted: int | None) -> pl.Slice:
 
 def _one_index(name: str, index: Any, size: int) -> Any:
     if isinstance(index, pl.Slice):
+        sized = index.is_dynamic_size or index.size >= 0
+        if jnp.ndim(index.start) or not is_int(jnp.result_type(index.start)) or not sized or index.stride < 1:
+            raise RefTypeError(
+                f"this window of `{name}` starts at {jax.typeof(index.start).str_short()}, "
+                f"and has size {index.size} and stride {index.stride}.",
+                calling_line(),
+                "`sp.ds` takes one integer, a size that is not negative, and a positive stride.",
+            )
         return index
+    index = list(index) if isinstance(index, range) else index
     if not isinstance(index, jax.Array | np.ndarray | np.generic | int | list) or not is_int(
         jnp.result_type(np.asarray(index) if isinstance(index, list) else index)
     ):
@@ -112,12 +125,21 @@ def index_layer(name: str, shape: Shape, index: Any, value_shape: Shape | None =
                 "Give them shapes that do, as in `rows[:, None], columns`.",
             ) from None
 
-    remaining = iter(indices)
+    remaining, plain = iter(indices), result_shape(indices)
+    first, gathered = arrays_at(indices), len(plain) - len(windows)
+    backwards = (n for n, dim in enumerate(windows) if isinstance(real[dim], slice) and (real[dim].step or 1) < 0)
     return Layer(
         tuple(indices),
         result_shape([None if item is None else next(remaining) for item in given]),
-        result_shape(indices),
+        plain,
+        tuple(n + gathered * (n >= first) for n in backwards),
     )
+
+
+def arrays_at(indices: Sequence[Any]) -> int:
+    """How many windows NumPy puts before the dimensions of the index arrays."""
+    arrays = [place for place, index in enumerate(indices) if not isinstance(index, pl.Slice)]
+    return arrays[0] if arrays and arrays[-1] - arrays[0] == len(arrays) - 1 else 0
 
 
 def _new_dims(layer: Layer) -> list[int]:
@@ -142,12 +164,13 @@ def positions_of(layers: Sequence[Layer], rank: int) -> list[tuple[Any, tuple[in
                 picks[dim] = jnp.asarray(start + index * stride)
                 del windows[dim]
     last, seen = layers[-1], _new_dims(layers[-1])
-    arrays = [place for place, index in enumerate(last.indices) if not isinstance(index, pl.Slice)]
-    first = arrays[0] if arrays and arrays[-1] - arrays[0] == len(arrays) - 1 else 0
+    first = arrays_at(last.indices)
     gathered = seen[first : first + len(seen) - len(windows)]
     found = {dim: (x, tuple(gathered[len(gathered) - x.ndim :])) for dim, x in picks.items()}
     for (dim, (start, stride)), along in zip(windows.items(), (d for d in seen if d not in gathered)):
-        found[dim] = start + jnp.arange(last.shape[along], dtype=np.int32) * stride, (along,)
+        steps = jnp.arange(last.shape[along], dtype=np.int32)
+        steps = last.shape[along] - 1 - steps if seen.index(along) in last.flips else steps
+        found[dim] = start + steps * stride, (along,)
     return [found[dim] for dim in range(rank)]
 
 
@@ -205,9 +228,10 @@ def access(
         None if x is None and (which or kind == "load") else storable(name, x, dtype)
         for which, x in enumerate((value, other))
     )
-    plain = layers[-1].plain_shape if layers and isinstance(layers[-1], Layer) else shape
+    last = layers[-1] if layers and isinstance(layers[-1], Layer) else Layer((), shape, shape)
+    plain, turned = last.plain_shape, lambda x: lax.rev(x, last.flips) if last.flips else x
     operands = (
-        None if x is None else _fitted(name, what, x, shape).reshape(plain)
+        None if x is None else turned(_fitted(name, what, x, shape).reshape(plain))
         for what, x in (("value", value), ("mask", mask), ("`other`", other))
     )
     leaves, tree = jax.tree.flatten(
@@ -215,4 +239,4 @@ def access(
     )
     result = (plain, dtype) if kind in ("load", "swap") else None
     outputs = access_p.bind(*leaves, kind=kind, buffer=buffer, tree=tree, result=result)
-    return outputs[0].reshape(shape) if outputs else None
+    return turned(outputs[0]).reshape(shape) if outputs else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from safepallas.errors import RefTypeError, ShapeError
 from safepallas.ir.blocks import bytes_moved, stored_size
 from safepallas.ir.builder import Builder
 from safepallas.ir.program import FALSE, TRUE, Atom, Buffer, Space, View, const
@@ -67,6 +68,12 @@ def _moved(b: Builder, view: View, pipelined: bool) -> Atom:
 def _start_copy(im: Importer, eqn: Any, *leaves: Any) -> None:
     b, (source, destination, semaphore) = im.b, _copy_views(im, eqn, leaves)
     pipelined = _is_pipelined(im, eqn)
+    if (given := source.buffer).dtype != (wanted := destination.buffer).dtype:
+        summary = f"`{wanted.name}` holds {wanted.dtype}, and this copies {given.dtype} to it from `{given.name}`."
+        raise RefTypeError(summary, b.source.line, "Copy to a scratch of the same dtype, and cast what you load.")
+    if source.shape != destination.shape:
+        summary = f"this copies {source.shape} from `{given.name}` to {destination.shape} in `{wanted.name}`."
+        raise ShapeError(summary, b.source.line, "Give both ends one shape, with `.at[]`.")
     value = b.load(source, _moved(b, source, pipelined), copy=True)
     # Past the edge of one of `emit_pipeline`'s blocks lies the last step's data, which is as absent as any padding.
     mask = b.broadcast(TRUE, value.shape) if im.within(eqn, "copy_in") else _moved(b, destination, pipelined)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import traceback
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from safepallas import _jax
 from safepallas.errors import Line, OutOfBoundsError, RefTypeError, SafetyError, ShapeError
 from safepallas.ir.source import is_user_file, raising_line
 
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_CALLERS = os.path.join("safepallas", "call.py")
 _LOAD_FIRST = "Load the ref first, with `[...]`."
 _BLOCK_SHAPED = "A ref has its block's shape, not its array's."
 _KINDS: list[tuple[str, type[SafetyError], str]] = [
@@ -32,6 +35,11 @@ _KINDS: list[tuple[str, type[SafetyError], str]] = [
     (r"[Ii]ncompatible shapes|requires .*(shape|dimensions)|same shape", ShapeError, _BLOCK_SHAPED),
     (r"[Cc]annot (reshape|broadcast|concatenate)", ShapeError, _BLOCK_SHAPED),
     (r"requires arguments to have the same dtypes", RefTypeError, "Cast one operand with `.astype`."),
+    (r"slice must have a step", RefTypeError, "Load it forwards and `jnp.flip` the value."),
+    (r"must be Refs", RefTypeError, "Pass the ref, or a view of it made with `.at[]`, and not a loaded value."),
+    (r"should return None", RefTypeError, "Store the result to an output ref."),
+    (r"captures constants", RefTypeError, "Pass each array as an operand."),
+    (r"Pred must be a scalar", ShapeError, "Reduce the condition with `.any()`, or choose lanes with `jnp.where`."),
 ]
 
 
@@ -109,6 +117,10 @@ def _translate(error: Exception, fallback: Line | None) -> SafetyError | None:
         return ShapeError(
             f"an index map does not fit the grid: {text}.", line, "It takes one id for each axis, then each table."
         )
+    if "positional argument" in text and frames[0].f_code.co_filename.endswith(_CALLERS):
+        return ShapeError(
+            f"the body does not fit the call: {text}.", line, "It takes one ref for each input, output and scratch."
+        )
     if "Invalid shape for" in text and (clipped := _clipped_store(frames, line)):
         return clipped
     if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError):
@@ -124,12 +136,14 @@ def _translate(error: Exception, fallback: Line | None) -> SafetyError | None:
         r"'AbstractRef' object has no attribute|unsupported operand.*Tracer", text
     ):
         return RefTypeError("a ref is used as a value.", line, _LOAD_FIRST)
-    return next((kind(summary, line, remedy) for pattern, kind, remedy in _KINDS if re.search(pattern, text)), None)
+    known = (kind(summary, line, remedy) for pattern, kind, remedy in _KINDS if re.search(pattern, text))
+    from_jax = frames[0].f_code.co_filename.startswith(_JAX) and not is_user_file(frames[0].f_code.co_filename)
+    return next(known, SafetyError(summary, line, *text.split("\n")[1:]) if from_jax else None)
 
 
 @contextlib.contextmanager
 def translated(fallback: Line | None) -> Iterator[None]:
-    """An error that is not about shapes, indices or refs, such as the user's own, passes through."""
+    """An error that the user's own code raises passes through, unless it is about shapes, indices or refs."""
     try:
         with _jax.unfiltered_tracebacks():
             yield

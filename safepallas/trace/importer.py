@@ -14,11 +14,11 @@ from jax.extend.core import Literal, jaxprs_in_params
 from safepallas import _jax
 from safepallas.errors import RefTypeError
 from safepallas.ir.builder import Builder
-from safepallas.ir.program import Atom, Axis, Buffer, Operand, Program, Space, View, const
+from safepallas.ir.program import Atom, Axis, Buffer, Const, Operand, Program, Space, Var, View, const
 from safepallas.ir.source import Source, is_user_file
-from safepallas.trace import control, copies, memory, random, scans, values
+from safepallas.trace import control, copies, mapping, memory, random, scans, values
 
-__all__ = ["Importer", "control", "copies", "random"]  # the modules register their rules
+__all__ = ["Importer", "control", "copies", "mapping", "random"]  # the modules register their rules
 
 
 class Importer:
@@ -33,10 +33,15 @@ class Importer:
         self.equations: Sequence[Any] = ()
         """Those of the jaxpr being imported."""
         self._used: set[int] = set()
+        self._folded: dict[int, Const] = {}
+        """The constants that were computed from traced values, as `i - i` is, by the id of the object."""
         self._library_calls: list[str] = []
 
     def is_used(self, var: Any) -> bool:
         return id(var) in self._used
+
+    def is_traced(self, x: Any) -> bool:
+        return isinstance(x, Var) or id(x) in self._folded
 
     def within(self, eqn: Any, *functions: str) -> bool:
         """Whether one of these functions of JAX made the equation."""
@@ -89,8 +94,12 @@ class Importer:
             self._library_calls = [*self._library_calls, name]
         for eqn in scans.with_scans_marked(jaxpr.eqns):
             self.b.source = source if self._library_calls else Source(eqn.source_info.traceback, source)
-            results = self._rule(eqn)(self, eqn, *map(read, eqn.invars))
-            env.update(zip(eqn.outvars, results if isinstance(results, list) else [results]))
+            results = self._rule(eqn)(self, eqn, *(operands := list(map(read, eqn.invars))))
+            for var, x in zip(eqn.outvars, results if isinstance(results, list) else [results]):
+                env[var] = x
+                if isinstance(x, Const) and any(map(self.is_traced, operands)):
+                    env[var] = own = replace(x)
+                    self._folded[id(own)] = own
         self.equations, self._used, self._library_calls = outer
         self.b.source = source
         return [read(x) for x in jaxpr.outvars]

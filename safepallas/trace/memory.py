@@ -13,6 +13,7 @@ from safepallas import _jax
 from safepallas.errors import RefTypeError
 from safepallas.ir.builder import Builder
 from safepallas.ir.program import INT, TRUE, Atom, Buffer, Const, Space, Span, View, const, is_const
+from safepallas.trace.access import arrays_at
 from safepallas.trace.values import rule
 
 if TYPE_CHECKING:
@@ -41,20 +42,20 @@ def as_index(b: Builder, index: Atom | int) -> Atom:
     return b.convert(index, INT)
 
 
-def _position(b: Builder, index: Any, size: int) -> Atom:
+def _position(im: Importer, index: Any, size: int) -> Atom:
     """A static negative index counts from the end."""
-    index = as_index(b, index)
-    return b.add(index, size) if isinstance(index, Const) and -size <= index.value < 0 else index
+    static, index = not im.is_traced(index), as_index(im.b, index)
+    return im.b.add(index, size) if static and isinstance(index, Const) and -size <= index.value < 0 else index
 
 
-def _narrow(b: Builder, outer: Span, whole: bool, index: Any) -> Span:
+def _narrow(im: Importer, outer: Span, whole: bool, index: Any) -> Span:
     assert outer.size is not None
-    low, high = outer.low, outer.high
+    b, low, high = im.b, outer.low, outer.high
     if not whole:
         end = b.add(outer.start, b.add(b.mul(b.sub(outer.length or outer.size, 1), outer.stride), 1))
         low = outer.start if low is None else b.apply("max", low, outer.start)
         high = end if high is None else b.apply("min", high, end)
-    start = _position(b, index.start if isinstance(index, pl.Slice) else index, outer.size)
+    start = _position(im, index.start if isinstance(index, pl.Slice) else index, outer.size)
     if outer.stride > 1:  # so that a huge index does not wrap round to a valid one
         start = b.clamp(start, -(2**30) // outer.stride, 2**30 // outer.stride)
     start = b.add(outer.start, b.mul(start, outer.stride))
@@ -66,22 +67,20 @@ def _narrow(b: Builder, outer: Span, whole: bool, index: Any) -> Span:
     return Span(start, int(size), outer.stride * index.stride, low, high)
 
 
-def _index(b: Builder, view: View, indices: Sequence[Any]) -> tuple[View, int]:
+def _index(im: Importer, view: View, indices: Sequence[Any]) -> tuple[View, int]:
     """Indexes a view again. Also returns how many windows NumPy would put before the index arrays."""
     spans, windows = list(view.spans), [dim for dim, span in enumerate(view.spans) if span.size is not None]
     if view.gather_shape:
         raise RefTypeError(
             f"a view of `{view.buffer.name}` that was made with an index array cannot be indexed again.",
-            b.source.line,
+            im.b.source.line,
             "Give all the indices at once, or load the view and index the value.",
         )
     for dim, index in zip(windows, indices):
-        spans[dim] = _narrow(b, spans[dim], view.spans_all(dim) and spans[dim].low is None, index)
+        spans[dim] = _narrow(im, spans[dim], view.spans_all(dim) and spans[dim].low is None, index)
     shape = np.broadcast_shapes(*(span.start.shape for span in spans))
-    spans = [span._replace(start=b.broadcast(span.start, shape)) if span.start.shape else span for span in spans]
-    arrays = [i for i, index in enumerate(indices) if not isinstance(index, pl.Slice)]
-    adjacent = shape and arrays[-1] - arrays[0] == len(arrays) - 1
-    return View(view.buffer, tuple(spans)), arrays[0] if adjacent else 0
+    spans = [span._replace(start=im.b.broadcast(span.start, shape)) if span.start.shape else span for span in spans]
+    return View(view.buffer, tuple(spans)), arrays_at(indices) if shape else 0
 
 
 def _reinterpret(im: Importer, x: Atom, transform: Any) -> tuple[Atom, Callable[[Atom], Atom]]:
@@ -118,7 +117,7 @@ class Place:
             if indices is not None:
                 if any(isinstance(index, Buffer) for index in jax.tree.leaves(indices)):
                     raise Unsupported("a ref used as an index")
-                self.view, self.before = _index(im.b, self.view, indices)
+                self.view, self.before = _index(im, self.view, indices)
             elif buffer.space is Space.GLOBAL:
                 raise refuse_transform(buffer.name, im.b.source.line)
             else:
@@ -200,6 +199,27 @@ def _masked_load(im: Importer, eqn: Any, *leaves: Any) -> list[Atom]:
 def _masked_swap(im: Importer, eqn: Any, *leaves: Any) -> list[Atom]:
     buffer, layers, value, mask = jax.tree.unflatten(eqn.params["args_tree"], leaves)
     return _access(im, eqn, "swap", buffer, layers, value, mask, None if mask is None else value)
+
+
+@rule("atomic_rmw")
+def _triton_atomic(im: Importer, eqn: Any, *leaves: Any) -> list[Atom]:
+    """JAX's own atomics, before 0.12."""
+    kind = {"add": "sum"}.get(name := eqn.params["atomic_type"].value, name)
+    if kind == "xchg" or im.is_used(eqn.outvars[0]):
+        raise Unsupported("the old value of an atomic")
+    return _access(im, eqn, kind, *jax.tree.unflatten(eqn.params["args_tree"], leaves))
+
+
+@rule("run_state")
+def _run_state(im: Importer, eqn: Any, *values: Any) -> list[Atom]:
+    jaxpr = eqn.params["jaxpr"]
+    if not all(eqn.params["is_initialized"]) or any(isinstance(x, Buffer) for x in values):
+        raise Unsupported("`run_state` over other refs")
+    views = [im.b.alloc(buffer_for("a ref of `run_state`", var.aval, im.b.source)) for var in jaxpr.invars]
+    for view, value in zip(views, values):
+        im.b.store(view, value)
+    im.inline(jaxpr, [view.buffer for view in views])
+    return list(map(im.b.load, views))
 
 
 @rule("run_scoped")

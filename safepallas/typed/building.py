@@ -59,7 +59,8 @@ class Building:
         """The shape of each array as the program sees it."""
 
     def _is_sparse(self, ref: Parameter) -> bool:
-        placed = not is_blocked(ref) or ref.name in self.options.window
+        diagonal = any(ref.axes.count(axis) > 1 for axis in self.grid.axes)
+        placed = not is_blocked(ref) or ref.name in self.options.window or diagonal
         skipping = dropwhile(lambda axis: self.options.steps.get(axis, reversed) is reversed, self.grid.axes)
         return bool(set(ref.axes) & set(self.grid.sequential if self.resting else skipping)) or placed
 

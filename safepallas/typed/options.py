@@ -59,12 +59,14 @@ def _check_function(signature: Signature, what: str, function: Any, tiled: Itera
         )
     tables = [name for name, ref in signature.refs.items() if ref.kind is SmemIn]
     known = [*tiled, *tables, *signature.statics, "block"]
+    unnamed = [axis for axis in tiled if not axis.lstrip("*").isidentifier()]
     for name in wanted_names(function):
         if name not in known and signature.spelled(name) not in known:
             raise ShapeError(
                 f"{what} takes `{name}`, which is no tiled axis, table or static parameter.",
                 line,
-                f"It can take {listing(known)}.",
+                f"It can take {listing(x for x in known if x not in unnamed)}.",
+                *(f'A window gets the id of `{axis}` from `sp.program_id("{axis}")`.' for axis in unnamed),
             )
 
 

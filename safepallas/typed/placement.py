@@ -116,7 +116,9 @@ class Placer:
                 return {axis.lstrip("*"): size for axis, size in self.grid.block.items()} | self.grid.block
             return self.binding.statics.get(name)
 
-        with standing_in(Standing(self.grid, None, self.signature.spelled)):
+        placed = self.steps if len(self.steps) == len(self.grid.axes) else {}  # not yet, for a `steps` function
+        ids = {axis: step.id for axis, step in placed.items() if not axis.lstrip("*").isidentifier()}
+        with standing_in(Standing(self.grid, None, self.signature.spelled, ids)):
             return function(**{name: argument(name) for name in wanted_names(function)})
 
     def _scalar(self, x: Any, function: Callable[..., Any], what: str) -> Any:

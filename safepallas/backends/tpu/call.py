@@ -18,8 +18,9 @@ from safepallas.backends.supplied.moves import Array, cast, round_up
 from safepallas.backends.tpu.aliases import twin
 from safepallas.backends.tpu.chips import Chip
 from safepallas.backends.tpu.kernel import Kernel
+from safepallas.ir.blocks import stored_size
 from safepallas.ir.numerics import is_float
-from safepallas.ir.program import Buffer, Operand, Program, Space
+from safepallas.ir.program import Buffer, Operand, Program, Shape, Space, walk
 from safepallas.ir.prune import computing, prune
 
 _SPACES: dict[Space, Any] = {Space.BLOCK: pltpu.VMEM, Space.SCALAR: pltpu.SMEM, Space.GLOBAL: pl.ANY}
@@ -31,8 +32,14 @@ def _scratch_shape(buffer: Buffer) -> Any:
     return _SPACES[buffer.space](buffer.shape, buffer.dtype)
 
 
-def _in_whole_blocks(operand: Operand) -> Operand:
-    return replace(operand, shape=tuple(round_up(size, dim.size) for size, dim in zip(operand.shape, operand.block)))
+def _in_whole_blocks(operand: Operand) -> Shape:
+    return tuple(round_up(size, dim.size) for size, dim in zip(operand.shape, operand.block))
+
+
+def _overrun(program: Program) -> dict[Buffer, Shape]:
+    """The global arrays whose last tile a copy may run on into, as `emit_pipeline`'s do, each in whole tiles."""
+    sized = (view.buffer for op in walk(program.body) for view in op.views if any(span.length for span in view.spans))
+    return {x: tuple(stored_size(x, dim) for dim in range(len(x.shape))) for x in sized if x.space is Space.GLOBAL}
 
 
 class Call:
@@ -43,8 +50,8 @@ class Call:
         self.inputs = [o for o in program.operands if o.result is None and not o.table]
         self.outputs = list(program.outputs)
         self.aliases: dict[int, int] = {}
-        self.padded: set[int] = set()
-        """The aliased inputs that the interpreter is given in whole blocks, since it crashes on a ragged alias."""
+        self.padded = _overrun(program) if interpret else {}
+        """The shapes that the interpreter is given. Its arrays have no tiles, and it crashes on a ragged alias."""
         for number, output in enumerate(self.outputs):
             if output.argument is not None:
                 self.alias(number, output)
@@ -59,8 +66,7 @@ class Call:
             )
         self.aliases[position] = number
         if self.interpret:
-            self.padded.add(position)
-            self.outputs[number] = _in_whole_blocks(output)
+            self.padded[self.inputs[position].buffer] = self.padded.setdefault(output.buffer, _in_whole_blocks(output))
 
     def emitter(self, operands: Sequence[Buffer], refs: Sequence[Any], ids: Sequence[Array]) -> Kernel:
         kernel = Kernel(self.program, self.chip, self.scalars, dict(zip(operands, refs)), bool(self.interpret))
@@ -108,10 +114,10 @@ class Call:
         program = self.program
         given = lambda o: lax.reshape(cast(jnp.asarray(arguments[o.argument]), o.buffer.dtype), o.shape)
         tables, arrays = list(map(given, self.tables)), list(map(given, self.inputs))
-        for position in self.padded:
-            x, shape = arrays[position], self.outputs[self.aliases[position]].shape
-            hostile = np.asarray(np.nan if is_float(x.dtype) else jnp.iinfo(x.dtype).max).astype(x.dtype)
-            arrays[position] = lax.pad(x, hostile, [(0, after - before, 0) for before, after in zip(x.shape, shape)])
+        for position, (x, operand) in enumerate(zip(arrays, self.inputs)):
+            if shape := self.padded.get(operand.buffer):
+                hostile = np.asarray(np.nan if is_float(x.dtype) else jnp.iinfo(x.dtype).max).astype(x.dtype)
+                arrays[position] = lax.pad(x, hostile, [(0, new - old, 0) for old, new in zip(x.shape, shape)])
         grid = tuple(
             cast(lax.reshape(arguments[axis.size_argument], ()), np.int32) if axis.size is None else axis.size  # type: ignore[index]
             for axis in program.axes
@@ -126,7 +132,7 @@ class Call:
             )
             results = pl.pallas_call(
                 self.body(),
-                [jax.ShapeDtypeStruct(output.shape, output.buffer.dtype) for output in self.outputs],
+                [jax.ShapeDtypeStruct(self.padded.get(o.buffer, o.shape), o.buffer.dtype) for o in self.outputs],
                 grid_spec=grid_spec,
                 input_output_aliases={len(tables) + position: number for position, number in self.aliases.items()},
                 interpret=self.interpret,

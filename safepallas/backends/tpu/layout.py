@@ -1,9 +1,10 @@
-"""Reshapes arrays so that their blocks obey Mosaic's rule for the last two dimensions. No buffer changes shape."""
+"""Reshapes arrays so that their blocks obey Mosaic's rule for the last two dimensions."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from safepallas.backends.supplied.moves import round_up
 from safepallas.backends.tpu.chips import LANES, Chip, packing
 from safepallas.backends.tpu.rewriting import Pass, is_whole
 from safepallas.ir.blocks import place_blocks
@@ -66,6 +67,19 @@ def _reshaped(b: Builder, operand: Operand, chip: Chip) -> Operand:
     return _with_unit(operand, rank - 1) if rank - 2 in illegal and rows.size in _FEW_ROWS else operand
 
 
+def _grown(operand: Operand, chip: Chip) -> Operand:
+    """Rounds up each illegal size that is already more than the array's. The lanes that it adds are never used."""
+    block = list(operand.block)
+    for dim, step in illegal_dims(operand, chip).items():
+        if block[dim].size > operand.shape[dim]:
+            size = round_up(block[dim].size, step)
+            block[dim] = replace(block[dim], size=size, unit=size)
+    if tuple(block) == operand.block:
+        return operand
+    buffer = replace(operand.buffer, shape=tuple(dim.size for dim in block if not dim.squeezed))
+    return replace(operand, block=tuple(block), buffer=buffer)
+
+
 def reshape_arrays(program: Program, chip: Chip) -> Program:
     rewriter = Pass(program)
     placed, rest = place_blocks(rewriter)
@@ -73,7 +87,11 @@ def reshape_arrays(program: Program, chip: Chip) -> Program:
     for operand in placed.operands:
         block = (replace(dim, index=ZERO) if dim.size >= n else dim for dim, n in zip(operand.block, operand.shape))
         operand = replace(operand, block=tuple(block))
-        operands.append(operand if is_whole(operand) else _reshaped(rewriter.b, operand, chip))
+        legal = operand if is_whole(operand) else _reshaped(rewriter.b, operand, chip)
+        if illegal_dims(legal, chip) and not is_whole(operand):
+            legal = _reshaped(rewriter.b, _grown(operand, chip), chip)
+            rewriter.renamed[operand.buffer] = legal.buffer
+        operands.append(legal)
     rewriter.run(rest)
     return rewriter.result(operands=operands)
 
