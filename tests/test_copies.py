@@ -143,3 +143,23 @@ def test_emit_pipeline_is_right_on_every_shape(rows, block):
         assert_close(doubled, 2 * x)
         assert_close(total, x.sum(0, keepdims=True), 1e-4)
     assert "tpu_custom_call" in call.lower(x, target="tpu").as_text()
+
+
+@pytest.mark.parametrize("way", ["from", "to"])
+def test_a_pipelined_block_may_not_be_left_with_a_copy_in_flight(way):
+    def make(late):
+        def body(x, o, done):
+            i = pl.program_id(0)
+            part = lambda ref: ref.at[pl.ds(i * 8, 8)]
+            copy = pltpu.make_async_copy(*((x, part(o)) if way == "from" else (part(x), o)), done)
+            pl.when(late & (i > 0))(copy.wait)
+            copy.start()
+            pl.when((not late) | (i == 3))(copy.wait)
+
+        specs = [pl.BlockSpec((8, 128), lambda i: (i, 0)), ANY][:: 1 if way == "from" else -1]
+        scratch = [pltpu.SemaphoreType.DMA]
+        return pl.pallas_call(body, X, grid=4, in_specs=specs[:1], out_specs=specs[1], scratch_shapes=scratch)
+
+    assert_close(make(late=False)(X), X)
+    with refused(pl.RaceError, f"before the wait for a copy {way} it", "axis0=0", at="copy.start()"):
+        make(late=True)(X)

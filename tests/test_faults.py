@@ -487,3 +487,50 @@ def test_the_last_of_equal_indices_wins_a_store(target):
     rows, wanted = np.arange(20, dtype=np.int32) % 2, np.zeros((3, 128))
     wanted[rows] = X
     assert_close(put.on(target)(rows, X), wanted)
+
+
+def reducing(body, **options):
+    @sp.safe_kernel(block={"M": 8}, **options)
+    def kernel(x: Float[In, "M N"], whole: Float[GmemIn, "M N"], o: Float[Out, "N"], s: Float[Scratch, "N"]):
+        body(x, whole, o, s)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        lambda x, whole, s: (x[...].sum(0), jnp.arange(128) % 2 < 2),
+        lambda x, whole, s: (whole[sp.ds(sp.program_id("M") * 8, 8)].sum(0), None),
+        lambda x, whole, s: (s[...] + x[...].sum(0), None),
+    ],
+    ids=["under a fixed mask", "from global memory", "from a scratch that only init writes"],
+)
+def test_every_step_may_not_overwrite_the_last(new):
+    def body(x, whole, o, s, adds=False):
+        value, mask = new(x, whole, s)
+        o.store(value + o[...] if adds else value, mask=mask)
+
+    with refused(sp.RaceError, "each step along `M` overwrites", at="o.store"):
+        reducing(body, init={"o": 0, "s": 0})(X, X)
+    assert_close(reducing(lambda *refs: body(*refs, adds=True), init={"o": 0, "s": 0})(X, X), X.sum(0))
+
+
+@pytest.mark.parametrize("from_data", [False, True])
+def test_atomics_of_two_kinds_race_only_on_one_element(from_data):
+    def make(place):
+        @sp.safe_kernel(block={"M": 8}, init={"o": -9})
+        def kernel(n: Int[SmemIn, ""], x: Float[In, "M N"], o: Float[GmemOut, "2"]):
+            o.at[0].atomic_add(x[...].sum())
+            o.at[n[...] if from_data else place].atomic_max(x[...].max())
+
+        return kernel(place, X)
+
+    assert_close(make(1), [X.sum() - 9, X.max()])
+    with refused(sp.RaceError, "overlap in a write to `o`", at="atomic_"):
+        make(0)
+
+
+def test_a_key_is_refused_with_the_way_to_pass_it():
+    with refused(sp.RefTypeError, "jax.random.key_data"):
+        matmul(jax.random.key(0), X)

@@ -495,3 +495,40 @@ def test_what_jax_refuses_in_a_body_is_a_safety_error(body, error, text):
 def test_a_copy_does_not_cast():
     with refused(pl.RefTypeError, "holds float32, and this copies int32", at="sync_copy"):
         pl.pallas_call(lambda x, o: pltpu.sync_copy(x, o), numbers(8, 128))(numbers(8, 128, dtype=np.int32))
+
+
+def test_an_aliased_input_may_be_read_ahead_of_the_writes_but_not_behind():
+    def shift(by):
+        spec = Block((8, 128), lambda i: (jnp.clip(i + by, 0, 3), 0))
+        return pl.pallas_call(copy, x, grid=4, in_specs=[spec], out_specs=ROWS, input_output_aliases={0: 0})
+
+    x = numbers(32, 128)
+    is_right(shift(1), [x], np.concatenate([x[8:], x[24:]]))
+    with refused(
+        pl.RaceError, "an earlier step has written `o`, its alias", "axis0=2", "`x[8:16, 0:128]`", at="x[...]"
+    ):
+        shift(-1)(x)
+
+
+def test_a_parallel_axis_after_a_sequential_one_may_not_share_global_memory():
+    def make(*kinds):
+        def body(x, o):
+            pltpu.sync_copy(x, o.at[pl.ds(pl.program_id(0) * 8, 8)])
+
+        specs = dict(in_specs=[Block((8, 128), lambda i, j: (i, j))], out_specs=Block(memory_space=pl.ANY))
+        return pl.pallas_call(body, x[:, :128], grid=(2, 2), compiler_params=semantics(*kinds), **specs)
+
+    x = numbers(16, 256)
+    assert_close(make("arbitrary", "arbitrary")(x), x[:, 128:])
+    with refused(pl.RaceError, "overlap in a write to `o`"):
+        make("arbitrary", "parallel")(x)
+
+
+def test_a_call_is_traced_again_for_another_matmul_precision():
+    def square(x, o):
+        o[...] = x[...] @ x[...]
+
+    call = pl.pallas_call(square, x := numbers(128, 128)).on("tpu")
+    assert "HIGHEST" not in str(jax.make_jaxpr(call)(x))
+    with jax.default_matmul_precision("highest"):
+        assert "HIGHEST" in str(jax.make_jaxpr(call)(x))

@@ -408,3 +408,11 @@ def test_scratch_has_no_window():
 
     with refused(sp.RefTypeError, "`stage`"):
         sp.safe_kernel(kernel, block={"N": 4}, window={"stage": {"N": lambda N: N}})
+
+
+def test_a_window_reads_the_id_of_an_axis_that_is_an_expression():
+    @sp.safe_kernel(block={"N-2": 128}, window={"x": {"N": lambda: sp.ds(sp.program_id("N-2") * 128, 130)}})
+    def ends(x: Float[In, "N"], o: Float[Out, "N-2"]):
+        o[...] = x[:-2] + x[2:]
+
+    assert_close(ends(x := numbers(300)), x[:-2] + x[2:])
