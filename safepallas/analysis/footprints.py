@@ -13,9 +13,10 @@ from safepallas.analysis.kleene import MAYBE, YES, Known, encode
 from safepallas.analysis.lanes import Lanes
 from safepallas.analysis.linear import Lane, Linear, Term, lane
 from safepallas.analysis.predicates import Negative, dims_of, parts_of
+from safepallas.analysis.regions import as_box
 from safepallas.analysis.skeleton import MOST_PROGRAMS, Skeleton
 from safepallas.ir.builder import Builder
-from safepallas.ir.program import BOOL, Atom, Axis, Const, Op, Operand, Program, Shape, is_const
+from safepallas.ir.program import BOOL, ZERO, Atom, Axis, Const, Op, Operand, Program, Shape, Span, View, is_const
 
 MOST_BOXES = 2**22
 """More irregular blocks or windows than this are left for a run to check."""
@@ -92,9 +93,12 @@ def _evaluated(skeleton: Skeleton, form: Linear | None, lanes: Mapping[Term, np.
 def windows_of(program: Program, skeleton: Skeleton, op: Op) -> Boxes | None:
     """The windows that an access touches, or None unless program ids decide them.
 
-    Along a stride, or an index array that is linear in its lanes, each lane is a box of its own.
+    Along a stride, or an index array that is linear in its lanes but is no window, each lane is a box of its own.
     """
     view, known = op.view, Lanes(_builder_of(program), program.axes)
+    forms = [known.scalars.linear(s.start) if s.start.shape else Linear.of(_term(s.start)) for s in view.spans]
+    if view.gather_shape and (box := as_box(view, known.scalars.linear)):
+        forms, view = [start for start, _ in box], View(view.buffer, tuple(Span(ZERO, size) for _, size in box))
     strided = (dim for span, dim in zip(view.spans, view.lane_dims) if dim is not None and span.stride != 1)
     apart = [*range(len(view.gather_shape)), *strided]
     count = math.prod(view.shape[dim] for dim in apart) * program.size
@@ -115,8 +119,7 @@ def windows_of(program: Program, skeleton: Skeleton, op: Op) -> Boxes | None:
         else:
             lengths[along] = np.clip(-rest, 0, lengths[along])
     starts, sizes = [], []
-    for span, dim in zip(view.spans, view.lane_dims):
-        start = known.scalars.linear(span.start) if span.start.shape else Linear.of(_term(span.start))
+    for span, dim, start in zip(view.spans, view.lane_dims, forms):
         starts.append(_evaluated(skeleton, start + lane(dim) * span.stride if dim in apart else start, lanes))  # type: ignore[arg-type, operator]
         sizes.append(1 if dim is None or dim in apart else lengths[dim])
     return _boxes(program, skeleton, starts, sizes, path)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from safepallas.analysis.lanes import Intractable, Lanes
@@ -54,6 +56,20 @@ def inside_along(lanes: Lanes, view: View, dim: int) -> Predicate:
 
 def inside(lanes: Lanes, view: View) -> Predicate:
     return both(*(inside_along(lanes, view, dim) for dim in range(len(view.spans))))
+
+
+def as_box(view: View, linear: Callable[[Atom], Linear | None]) -> list[tuple[Linear, int | None]] | None:
+    """The start and size along each dimension, if the view is a plain window, or a gather that amounts to one."""
+    box: list[tuple[Linear, int | None]] = []
+    for span in view.spans:
+        if span.stride != 1 or span.length or (form := linear(span.start)) is None:
+            return None
+        (varying, start), along = form.split(), sum(size is not None for _, size in box)
+        gathering = along < len(view.gather_shape)
+        if varying != (lane(along) if gathering and varying.terms else Linear()) or (gathering and span.size):
+            return None
+        box.append((start, view.gather_shape[along] if varying.terms else span.size))
+    return box if tuple(size for _, size in box if size is not None) == view.shape else None
 
 
 def seen_through(lanes: Lanes, p: Predicate, view: View) -> Predicate:

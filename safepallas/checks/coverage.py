@@ -132,10 +132,21 @@ def check_grid_coverage(
     return undecided
 
 
+def _tiled_by_windows(program: Program, operand: Operand) -> bool:
+    """Whether every program has the whole output and their windows fill it, which spares following each lane."""
+    writes = [op for op in walk(program.body) if op.name in WRITES and op.view.buffer is operand.buffer]
+    if counting_axes(program, operand) != [] or any(op.view.is_whole for op in writes):
+        return False
+    skeleton = Skeleton(program.axes, program.body)
+    many = [windows_of(program, skeleton, op) for op in writes if len(op.view.spans) == len(operand.shape)]
+    return _gap(program, operand, [*many, None], [])
+
+
 def check_coverage(program: Program, undecided: Collection[Operand], errors: list[SafetyError]) -> Program:
     open_ = {operand.buffer for operand in undecided}
     fresh = [operand.buffer for operand in program.outputs if operand.argument is None and 0 not in operand.shape]
-    if lanes := [buffer for buffer in fresh if buffer.space is not Space.GLOBAL or buffer in open_]:
+    covered = lambda o: o.buffer.space is Space.GLOBAL or _tiled_by_windows(program, o)
+    if lanes := [buffer for buffer in fresh if buffer in open_ or not covered(program.operand_of[buffer])]:
         program = check(program, partial(_Unwritten, program, lanes), errors)
     if blocks := {buffer for buffer in open_ if buffer.space is not Space.GLOBAL}:
         program = check(program, partial(_Unvisited, program, blocks), errors)

@@ -79,6 +79,8 @@ class Taint(Checker):
         self.known: dict[Buffer, Predicate] = {}
         self.edges: dict[Buffer, Predicate] = {}
         self.last_store: dict[Buffer, Source] = {}
+        self.dirtied = set(sources)
+        """With the sources, the buffers to which a tainted lane may have been stored."""
 
     @cached_property
     def suspects(self) -> Collection[object]:
@@ -166,7 +168,7 @@ class Taint(Checker):
                 if first == self.b.all_of():
                     self.known[buffer] = self.at_start(buffer)
         self.run(rest)
-        tracked = [operand for operand in placed.outputs if operand.buffer in self.shadows]
+        tracked = [operand for operand in placed.outputs if operand.buffer in self.shadows.keys() & self.dirtied]
         for operand in tracked:
             if operand.buffer.space is not Space.GLOBAL:
                 self.b.when(at_visit_end(self.b, placed, operand, 1), partial(self._write_back, operand))
@@ -214,6 +216,8 @@ class Taint(Checker):
         p, where = self.stored(op, view), either(self.lanes.truth(mask), self.of(op.inputs[0]))
         if p is not False or buffer not in self.last_store:
             self.last_store[buffer] = op.source
+        if p is not False:
+            self.dirtied.add(buffer)
         if buffer in self.shadows:
             self.shadows[buffer].store(self.lanes, view, self.lanes.mask(negation(p), view.shape), where)
             self.known.pop(buffer, None)

@@ -10,6 +10,7 @@ import math
 from dataclasses import replace
 
 from safepallas.analysis.lanes import Lanes
+from safepallas.analysis.scalars import Scalars
 from safepallas.analysis.threads import Thread, follow
 from safepallas.analysis.unsharing import unshare
 from safepallas.backends.cpu import budgets
@@ -90,31 +91,37 @@ def _widened(program: Program, axis: Axis, most_lanes: float) -> Program | None:
 
 
 def _widen_all(program: Program, most_lanes: float) -> Program:
-    for level in reversed(range(len(program.axes))):
+    """Inner axes first. A sequential axis has a second turn, since its masks may have gone with the other edges."""
+    levels = list(reversed(range(len(program.axes))))
+    for turn, level in enumerate(levels * 2):
+        if turn >= len(levels) and (program.axes[level].parallel or program.axes[level].size == 1):
+            continue
         if program.axes[level].parallel or all(inner.size == 1 for inner in program.axes[level + 1 :]):
             apart = unshare(program)
             program = _widened(apart, apart.axes[level], most_lanes) or program
     return program
 
 
-def _cropped(program: Program) -> Program:
-    """Narrows the blocks that are wider than their arrays and have no axis, by giving them one of a single step."""
-    extent = lambda block, size: (block.size, size) if is_const(block.index, 0) and block.aligned else (0, 0)
-    extents = dict.fromkeys(found for o in program.operands for found in map(extent, o.block, o.shape))
-    for width, size in extents:
-        if 0 < size < width:
-            axis = Axis("", 1, Var((), INT), parallel=False)
-            place = lambda *dim: replace(dim[0], index=axis.id, unit=width) if extent(*dim) == (width, size) else dim[0]  # noqa: B023
-            operands = tuple(replace(o, block=tuple(map(place, o.block, o.shape))) for o in program.operands)
-            trial = unshare(replace(program, axes=(*program.axes, axis), operands=operands))
-            if narrow := _widened(trial, trial.axes[-1], math.inf):
-                program = replace(narrow, axes=narrow.axes[:-1])
-    return program
+def _cropped(program: Program, width: int, size: int) -> Program:
+    """Narrows blocks of this width on dimensions of this smaller size, by giving them an axis of one step."""
+    axis, scalars = Axis("", 1, Var((), INT), parallel=False), Scalars(program.definitions, program.axes)
+
+    def place(block: BlockDim, n: int) -> BlockDim:
+        chosen = (block.size, n) == (width, size) and block.aligned and scalars.range(block.index) == (0, 0)
+        return replace(block, index=axis.id, unit=width) if chosen else block
+
+    operands = tuple(replace(o, block=tuple(map(place, o.block, o.shape))) for o in program.operands)
+    trial = unshare(replace(program, axes=(*program.axes, axis), operands=operands))
+    narrow = _widened(trial, trial.axes[-1], math.inf)
+    return replace(narrow, axes=narrow.axes[:-1]) if narrow else program
 
 
 def widen(program: Program) -> Program:
     """Widens every axis that can be: to the whole array if no loop is then left, and else to fit the cache."""
-    whole = _widen_all(program := _cropped(program), math.inf)
+    fixed = ((b.size, n) for o in program.operands for b, n in zip(o.block, o.shape) if is_const(b.index, 0))
+    for width, size in dict.fromkeys(fixed):
+        program = _cropped(program, width, size) if 0 < size < width else program
+    whole = _widen_all(program, math.inf)
     batches = choose_batches(whole)
     looping = has_loop(whole) or any(axis.size != batches.get(axis, 1) for axis in whole.axes)
     return _widen_all(program, budgets.IN_CACHE) if looping else whole
