@@ -165,6 +165,11 @@ MOVING = {
     "stack": same(lambda xp, x: xp.stack([x, x * x], 2).mean((1, 2))),
     "tile_and_repeat": same(lambda xp, x: xp.tile(x, (1, 2)).var(1) + xp.repeat(x, 3, 1).mean(1)),
     "pad": same(lambda xp, x: xp.pad(x, ((0, 0), (1, 2)), constant_values=3).mean(1)),
+    "pad_each_row": same(lambda xp, x: x.sum(1) + xp.pad(x.T, ((0, 0), (1, 2)), constant_values=3).max(1).sum()),
+    "pad_both_ways": same(lambda xp, x: x.sum(1) + xp.pad(x.T, 1, constant_values=3)[:, 0].sum()),
+    "concatenate_a_constant_to_each_row": same(
+        lambda xp, x: x.sum(1) + xp.concatenate([xp.ones((x.shape[1], 2)), x.T], 1).max(1).sum()
+    ),
     "slices": same(lambda xp, x: x[:, 1:].mean(1) + x[:, :6].max(1) + x[:, 2]),
     "strided_slices": same(lambda xp, x: x[:, ::2].mean(1) + x[:, 1::3].var(1)),
     "slice_of_padding_alone": same(lambda xp, x: x[:, 5:].sum(1) + x[:, 6:].prod(1)),

@@ -217,6 +217,22 @@ class Lanewise(Accesses):
         spread = tuple(size if dim in places else 1 for dim, size in enumerate(op.output.shape))
         return (x, {dim: dim for dim in range(len(spread))}) if x.shape == spread else None
 
+    def _followed(self, op: Op, given: Sequence[Facts], along: Dims, parts: list[Predicate]) -> Predicate:
+        """Moves one extent. A row that is absent stays so, whatever constant is joined or padded on to it."""
+        spanned = along | union(map(dims_of, parts))
+        if op.name == "pad" and parts[1] is True:
+            config = tuple(own if dim in spanned else (0, 0, 0) for dim, own in enumerate(op.params["config"]))
+            if not any(map(any, config)):
+                return parts[0]
+            sizes = zip(op.output.shape, op.inputs[0].shape)
+            shape = tuple(new if dim in spanned else old for dim, (new, old) in enumerate(sizes))
+            op = replace(op, outputs=(Var(shape, op.output.dtype),), params={"config": config})
+        elif op.name == "concatenate" and along and op.params["axis"] not in spanned:
+            others = either(*(p for p in parts if p is not True))
+            own = (along & (self.lanes.varying(x) | f.data_dims | f.filled) for x, f in zip(op.inputs, given))
+            parts = [others if p is True and not dims else p for p, dims in zip(parts, own)]
+        return move(self.lanes, op, parts)
+
     def _move(self, op: Op, inputs: Sequence[Atom]) -> list[Atom]:
         outputs, number = self.copy(op, inputs), moved_inputs(op)
         given, steering = [self.of(x) for x in op.inputs[:number]], [self.of(x) for x in op.inputs[number:]]
@@ -230,7 +246,7 @@ class Lanewise(Accesses):
         def follow(many: Sequence[Extents]) -> Extents:
             pairs = []
             for along in dict.fromkeys(along for one in many for along in one):
-                p = move(self.lanes, new, [one.get(along, True) for one in many])
+                p = self._followed(new, given, along, [one.get(along, True) for one in many])
                 target = renumber(along, to)
                 narrower = target & dims_of(p) if op.name == "reshape" else target
                 pairs.append(((narrower or target) if along else dims_of(p) & joined, p))

@@ -15,6 +15,11 @@ def _merge(x, axis):
     return x.reshape(*x.shape[: axis - 1], math.prod(x.shape[axis - 1 : axis + 1]), *x.shape[axis + 1 :])
 
 
+def _bordered(xp, x, axis, margin):
+    before, after = (xp.full((*x.shape[:axis], n, *x.shape[axis + 1 :]), 2, x.dtype) for n in margin)
+    return xp.concatenate([before, x, after], axis)
+
+
 def _jax_scan(step, x, axis):
     rows = jnp.moveaxis(x, axis, 0)
     return lax.scan(lambda carry, row: (step(carry, row),) * 2, jnp.ones_like(rows[0]), rows)
@@ -28,6 +33,7 @@ JAX = {
     "jnp": jnp,
     "lax": lax,
     "associative_scan": lambda combine, x, axis, reverse: lax.associative_scan(combine, x, reverse, axis),
+    "bordered": partial(_bordered, jnp),
     "merge": _merge,
     "positions": lambda x, axis: lax.broadcasted_iota(np.int32, x.shape, axis),
     "scan": _jax_scan,
@@ -85,6 +91,7 @@ NUMPY = {
         fori_loop=_fori_loop,
     ),
     "associative_scan": _running,
+    "bordered": partial(_bordered, np),
     "merge": _merge,
     "positions": lambda x, axis: np.indices(x.shape)[axis],
     "scan": _scan,

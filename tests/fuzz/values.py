@@ -115,7 +115,8 @@ class Statements:
 
     def unary(self, v):
         v = numeric(v, SMALL)
-        form = self.rng.choice(["({} + 3)", "abs({})", "(1 - {})", "({0} * {0})", "({} * 0 + 2)", "({0} - {0} - 1)"])
+        forms = ["({} + 3)", "abs({})", "(1 - {})", "({0} * {0})", "({} * 0 + 2)", "({0} - {0} - 1)"]
+        form = self.rng.choice(forms if self.typed else forms[:-2])
         return derived(form.format(v.text), v.dims, v.bound**2 + 3, v)
 
     def smooth(self, v):
@@ -127,8 +128,13 @@ class Statements:
             v, dtype = numeric(v, SMALL), self.rng.choice(["bfloat16", "float16", "int8", "int16", "float32", "bool"])
             return derived(f"cast({v.text}, '{dtype}')", v.dims, v.bound, v, dtype=dtype)
 
+    def distinct(self, w):
+        """A `pallas_call` whose operands cancel, as in `x - x`, ignores padding, and keeps its raw answer."""
+        return w if self.typed else replace(w, text=f"({w.text} + 1)", bound=w.bound + 1)
+
     def binary(self, v):
         v, w = alike(v, self.partner(v), bound=SMALL)
+        w = self.distinct(w)
         form = self.rng.choice(["({} + {})", "({} - {})", "({} * {})", "jnp.maximum({}, {})", "jnp.minimum({}, {})"])
         return derived(form.format(v.text, w.text), v.dims, (v.bound + 1) * (w.bound + 1), v, w)
 
@@ -136,7 +142,7 @@ class Statements:
         v, w = alike(v, self.partner(v, lambda w: w.exact))
         if v.exact and w.exact:
             sign = self.rng.choice(["<", "<=", "==", "!="])
-            return derived(f"({v.text} {sign} {w.text})", v.dims, 1, v, w, dtype="bool")
+            return derived(f"({v.text} {sign} {self.distinct(w).text})", v.dims, 1, v, w, dtype="bool")
 
     def outer(self, v):
         w = self.pick()
@@ -247,7 +253,8 @@ class Statements:
         v, dim, margin = numeric(v), v.dims[axis], (self.rng.randint(0, 2), self.rng.randint(0, 2))
         dim = _joined(dim, "padded", Dim(str(margin), 1), dim.width + sum(margin), dim.nonempty or any(margin))
         margins = [margin if number == axis else (0, 0) for number in range(len(v.dims))]
-        return derived(f"jnp.pad({v.text}, {margins}, constant_values=2)", v.along(axis, dim), v.bound + 2, v)
+        text = f"jnp.pad({v.text}, {margins}, constant_values=2)" if self.rng.random() < 0.6 else None
+        return derived(text or f"bordered({v.text}, {axis}, {margin})", v.along(axis, dim), v.bound + 2, v)
 
     def sort(self, v, axis):
         dim, descending = v.dims[axis], self.rng.random() < 0.5
