@@ -318,6 +318,10 @@ def tpu_key_kind(dtype: Any) -> str | None:
     return {"key<pl>": "seeded", "key<_pl_stateful>": "stateful"}.get(str(dtype))
 
 
+def wrapped_key(words: Any, dtype: Any) -> Any:
+    return jax.random.wrap_key_data(words, impl=dtype._impl)
+
+
 def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 

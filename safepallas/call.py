@@ -45,7 +45,7 @@ def _ref_names(kernel: Callable[..., None], refs: Sequence[Any], named: Mapping[
 
 
 def _key_words(*arrays: Any) -> list[Any]:
-    return [jax.random.key_data(x) if _jax.tpu_key_kind(x.dtype) else x for x in arrays]
+    return [jax.random.key_data(x) if _jax.is_key(x.dtype) else x for x in arrays]
 
 
 class PallasCall:

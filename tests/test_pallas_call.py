@@ -459,6 +459,15 @@ def test_a_parallel_axis_after_a_sequential_one_may_not_pass_data():
         make(shared, x)(x)
 
 
+def test_keys_are_operands_like_any_other():
+    def body(keys, o):
+        o[...] = jax.random.uniform(keys[pl.program_id(0)], o.shape)
+
+    keys = jax.random.split(jax.random.key(0), 2)
+    wanted = np.concatenate([jax.random.uniform(key, (8, 128)) for key in keys])[:13]
+    is_right(pl.pallas_call(body, wanted, grid=2, out_specs=ROWS), [keys], wanted)
+
+
 def test_run_state_is_checked_and_lowers():
     def body(x, o):
         o[...] = pl.run_state(lambda total: total.__setitem__(..., total[...] + 1))(x[...].sum(0, keepdims=True))

@@ -180,7 +180,9 @@ def _own_access(im: Importer, eqn: Any, *leaves: Any) -> list[Atom]:
 
 @rule("get")
 def _get(im: Importer, eqn: Any, buffer: Buffer, *leaves: Any) -> list[Atom]:
-    return _access(im, eqn, "load", buffer, jax.tree.unflatten(eqn.params["tree"], leaves))
+    [x] = _access(im, eqn, "load", buffer, jax.tree.unflatten(eqn.params["tree"], leaves))
+    is_words = (dtype := eqn.outvars[0].aval.dtype) != x.dtype and _jax.is_key(dtype) and not _jax.tpu_key_kind(dtype)
+    return [im.call(lambda words: _jax.wrapped_key(words, dtype), x) if is_words else x]
 
 
 @rule("swap", "addupdate")

@@ -29,6 +29,14 @@ def _block_dim(im: Importer, kind: Any, index: Any) -> BlockDim:
     return BlockDim(size, index, size or 1, squeezed=isinstance(kind, pl.Squeezed))
 
 
+def _as_words(buffer: Buffer) -> Buffer:
+    """A key is passed as its words, along a last dimension that the body does not see."""
+    if not _jax.is_key(buffer.dtype):
+        return buffer
+    words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(buffer.shape, buffer.dtype))
+    return replace(buffer, shape=words.shape, dtype=words.dtype)
+
+
 def _axes(im: Importer, eqn: Any, source: Source) -> list[Operand]:
     """Adds the grid's axes to the importer. Returns a table for each traced size."""
     mapping = eqn.params["grid_mapping"]
@@ -74,6 +82,9 @@ def import_call(eqn: Any, names: Sequence[str], source: Source, unchecked: froze
         for buffer in buffers[: inputs + mapping.num_outputs]
     ):
         raise Unsupported("semaphores or arrays of keys as operands")
+    if any(_jax.is_key(buffer.dtype) for buffer in buffers[inputs:]):
+        raise Unsupported("keys as outputs or scratch")
+    buffers = list(map(_as_words, buffers))
     operands += [Operand.whole(buffer, first + number, table=True) for number, buffer in enumerate(buffers[:tables])]
     starts_as = {inputs + output: number for number, output in params["input_output_aliases"]}
     for number, blocks in enumerate(mapping.block_mappings, tables):
@@ -84,10 +95,11 @@ def import_call(eqn: Any, names: Sequence[str], source: Source, unchecked: froze
         argument = number if number < inputs else starts_as.get(number)
         argument, result = None if argument is None else first + argument, number - inputs if number >= inputs else None
         where = Source(_jax.defined_at(blocks.index_map_jaxpr) or source.origin)
+        words = buffers[number].shape[len(body.invars[number].aval.shape) :]
         operand = Operand(
             buffers[number],
-            tuple(blocks.array_aval.shape),
-            block,
+            (*blocks.array_aval.shape, *words),
+            (*block, *(BlockDim(size, unit=size) for size in words)),
             argument,
             result,
             pipeline_mode=blocks.pipeline_mode,
