@@ -160,6 +160,10 @@ MOVING = {
     "split_rows_across": (lambda x: jnp.exp(x).reshape(4, 4, 2).sum(1).sum(1), lambda x: np.exp(x).sum(1)),
     "split_then_mean": (lambda x: x.reshape(len(x), 2, -1).mean((1, 2)), lambda x: x.mean(1)),
     "flatten_and_back": same(lambda xp, x: xp.exp(x.ravel()).reshape(x.shape).mean(1)),
+    "flatten_and_back_then_pad": same(
+        lambda xp, x: x.sum(1) + xp.pad(x.ravel().reshape(x.shape), ((1, 0), (0, 0)), constant_values=3)[0].sum()
+    ),
+    "flatten_and_back_then_slice": same(lambda xp, x: x.sum(1) + x.ravel().reshape(x.shape)[:, 6:].sum(1) + 1),
     "concatenate": same(lambda xp, x: xp.concatenate([x, x * x], 1).mean(1)),
     "concatenate_a_constant": same(lambda xp, x: xp.concatenate([x, xp.ones((len(x), 2))], 1).var(1)),
     "stack": same(lambda xp, x: xp.stack([x, x * x], 2).mean((1, 2))),

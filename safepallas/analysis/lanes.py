@@ -160,10 +160,22 @@ class Lanes:
 
     # Moving
 
+    def _divided(self, linear: Linear, shape: Shape) -> Linear:
+        """Works out quotients such as `(8 * row + column) // 8`, which a reshape and its inverse leave behind."""
+        total = linear
+        for term, factor in linear.terms.items():
+            if isinstance(term, Quotient):
+                top, size = self._divided(term.numerator, shape), term.denominator
+                whole = Linear({x: n // size for x, n in top.terms.items() if n % size == 0})
+                low, high = self.scalars.bounds(top - whole * size, shape)
+                if low // size == high // size:
+                    total += (whole + low // size - Linear.of(term)) * factor
+        return total
+
     def substitute(self, p: Predicate, position: Callable[[int], Linear], shape: Shape) -> Predicate:
         """The predicate on lanes of `shape` that holds where `p` holds at `position(dim)`."""
         if isinstance(p, Negative):
-            return self.less(p.value.substitute(position), 0, shape)
+            return self.less(self._divided(p.value.substitute(position), shape), 0, shape)
         if isinstance(p, Junction):
             return (both if p.every else either)(*(self.substitute(part, position, shape) for part in p.parts))
         if isinstance(p, bool):

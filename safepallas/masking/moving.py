@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from safepallas.analysis.moves import move, moved_inputs, repack, reshape_groups, unit_destinations
-from safepallas.analysis.predicates import Predicate, both, dims_of, either, negation
+from safepallas.analysis.predicates import Predicate, both, dims_of, either, negation, parts_of
 from safepallas.ir.dims import MOVES, signature
 from safepallas.ir.program import Atom, Op, Var
 from safepallas.masking.facts import Dims, Extents, Facts, Update, extents, meet, real, renumber, union
@@ -83,8 +83,9 @@ class Moving(Lanewise):
             for along in dict.fromkeys(along for one in many for along in one):
                 p = self._followed(new, given, along, [one.get(along, True) for one in many])
                 target = renumber(along, to)
-                narrower = target & dims_of(p) if op.name == "reshape" else target
-                pairs.append(((narrower or target) if along else dims_of(p) & joined, p))
+                for part in parts_of(p) if op.name == "reshape" else [p]:  # a split may undo a merge
+                    narrower = target & dims_of(part) if op.name == "reshape" else target
+                    pairs.append(((narrower or target) if along else dims_of(p) & joined, part))
             return extents(pairs)
 
         found = follow([facts.extents for facts in given])
