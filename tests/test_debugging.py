@@ -118,6 +118,14 @@ def test_an_eager_atomic_counts_duplicates_and_skips_absent_indices():
     assert_close(histogram.eagerly(np.int32([0, 2, 2, 2, 1, 0])), [2, 1, 3])
 
 
+def test_an_eager_bitwise_atomic_takes_an_index_array():
+    @sp.safe_kernel(block={"N": 4}, init={"flags": 0})
+    def mark(x: Int[In, "N"], flags: Int32[GmemOut, "3"]):
+        flags.at[x[...]].atomic_or(1 << sp.index("N"))
+
+    assert_close(mark.eagerly(np.int32([0, 2, 2])), [1, 0, 6])
+
+
 def test_a_pallas_call_runs_eagerly():
     seen = []
 

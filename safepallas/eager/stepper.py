@@ -140,6 +140,9 @@ class Stepper(Body):
         except NotImplementedError:  # Pallas's own primitives can only be compiled
             return jax.jit(partial(super().default, op))(*inputs)
 
+    def on_atomic(self, op: Op, mask: Array, value: Array) -> None:
+        super().on_atomic(op, mask, jnp.asarray(value))
+
     def on_python(self, op: Op) -> None:
         for one in self.passes:
             one.b.restart([])  # what it has built may not have run yet

@@ -19,6 +19,8 @@ import jax
 from jax.experimental import topologies
 
 from safepallas.backends.gpu.machine import SHARED_BYTES, WARP
+from safepallas.errors import TargetError
+from safepallas.ir.source import calling_line
 
 _DEVICE = {
     "core_count": 132,
@@ -78,7 +80,11 @@ def device() -> Any:
     """A device that can be compiled for, but not run on."""
     fields = ", ".join(f"{name}: {value}" for name, value in _DEVICE.items())
     target = f'platform_name: "CUDA", device_description_str: "NVIDIA H100", gpu_device_info: {{{fields}}}'
-    return topologies.get_topology_desc("h100", "cuda", topology="1x1x1", target_config=target).devices[0]
+    try:
+        return topologies.get_topology_desc("h100", "cuda", topology="1x1x1", target_config=target).devices[0]
+    except NotImplementedError:  # unless it is told to use the CPU, the plugin gives up where a CUDA library is missing
+        summary = f"nothing can compile for an H100: {missing_compiler() or 'the CUDA plugin of JAX did not load'}."
+        raise TargetError(summary, calling_line(), "Without a GPU, set `JAX_PLATFORMS=cpu`.") from None
 
 
 @contextlib.contextmanager
