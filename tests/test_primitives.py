@@ -1,5 +1,7 @@
 """Each of JAX's primitives, and each of its params, is either honoured or refused."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from helpers import assert_close, numbers, refused
 from jax import lax
 from jax._src.interpreters import batching
+from jax.extend.core import Primitive
 from jaxtyping import Float
 
 import safepallas as sp
@@ -31,9 +34,10 @@ def test_every_elementwise_primitive_of_jax_has_a_rule():
     elementwise = {
         p.name for p, rule in batching.fancy_primitive_batchers.items() if getattr(rule, "func", 0) in shared
     }
-    on_keys = {"from_edtype", "to_edtype", "random_clone", "random_split", "raw_bits"}
-    assert "sin" in elementwise
-    assert elementwise - RULES.keys() <= on_keys | {"tie", "with_memory_space_constraint"}
+    modules = (module for name, module in list(sys.modules.items()) if name.startswith("jax._src.lax."))
+    in_lax = {x.name for module in modules for x in vars(module).values() if isinstance(x, Primitive)}
+    assert "sin" in elementwise & in_lax
+    assert (elementwise & in_lax) - RULES.keys() <= {"from_edtype", "to_edtype", "tie"}
 
 
 @from_0_12

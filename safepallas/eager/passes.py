@@ -97,6 +97,7 @@ class Padding(Absent):
     def __init__(self, program: Program, answers: Answers, history: History) -> None:
         super().__init__(program, {source for group in absent_sources(program) for source in group}, answers)
         self.history = history
+        self.dirtied |= self.reached
 
     def spread(self, sources: Collection[object]) -> set[object]:
         return {*self.program.operand_of, *self.program.scratch}
