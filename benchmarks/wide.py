@@ -1,14 +1,17 @@
-"""Every conformance and gallery kernel, through each way in, at three sizes and two blocks.
+"""Every conformance and gallery kernel, through each way in, at three sizes and three blocks.
 
 python benchmarks/wide.py [kernel ...]
 
 A kernel's raw twin is the masked `pallas_call` that it emits for TPU. The twin is timed under `interpret=True`, and
-through `sp.pallas_call`. One tiled axis is stretched to make the larger sizes, and narrowed to make the small block.
+through `sp.pallas_call`. One tiled axis is stretched to make the larger sizes, and its block is scaled.
 """
 
+import gc
 import sys
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -26,8 +29,9 @@ from kernels import CASES
 
 SIZES = {"tiny": 0, "usual": 300_000, "10x": 3_000_000}
 """The elements of the largest array; 0 leaves the test's own shape."""
-RUNS = (("tiny", False), ("usual", False), ("usual", True), ("10x", False))
-"""Each size, and whether its block is narrowed."""
+RUNS = (("tiny", 1), ("usual", 1 / 8), ("usual", 8), ("usual", 1), ("10x", 1))
+"""Each size, and what its block is scaled by."""
+WAYS = "plain", "`jit`", "`vmap`", "`sp.pallas_call`", "`interpret=True`"
 KERNELS = {name: (case.kernel, case.arguments(case.sizes("ragged")), {}) for name, case in CASES.items()}
 KERNELS |= {f"gallery {name}": (case.kernel, case.arguments, case.statics) for name, case in GALLERY.items()}
 
@@ -38,8 +42,9 @@ def dims_along(kernel, axis):
 
 
 def stretched(kernel, arguments, statics, elements):
-    """The first tiled axis of the inputs, and the arguments repeated along it."""
-    tiled = sorted(kernel.options.block, key=lambda axis: kernel.options.block[axis] is None)
+    """The first tiled axis of the inputs that skips no steps, and the arguments repeated along it."""
+    options = kernel.options
+    tiled = sorted(options.block, key=lambda axis: (axis in options.steps, options.block[axis] is None))
     axis = next(axis for axis in tiled if any(dim is not None for dim in dims_along(kernel, axis)))
     dims = dims_along(kernel, axis)
     outputs = jax.tree.leaves(jax.eval_shape(partial(kernel, **statics), *arguments))
@@ -48,43 +53,81 @@ def stretched(kernel, arguments, statics, elements):
     return axis, [jnp.asarray(x if dim is None else grow(np.asarray(x), dim)) for x, dim in zip(arguments, dims)]
 
 
-def twin(kernel, library, statics):
+def twin(kernel, library, arguments, statics):
+    """It is checked beforehand, so that its first call pays only for what a raw kernel's would."""
+    fresh = kernel.replace()
+    fresh.target = Target("tpu-interpret", interpreter=True)
+    fresh.target.plan(fresh.prepared(tuple(arguments), statics)[0].program)
+
     def call(*arguments):
-        fresh = kernel.replace()
-        fresh.target = Target("tpu-interpret", interpreter=True)
         with mock.patch.object(emitter, "pl", library):
             return fresh(*arguments, **statics)
 
     return jax.jit(call)
 
 
+class Result(NamedTuple):
+    first: list[float]
+    later: list[float]
+    """Seconds, for each of the `WAYS`."""
+    memory: float
+    """The peak that XLA plans, over the size of the arguments and results."""
+
+
 def measure(kernel, arguments, statics):
-    """The first and the best later time of each way in. `vmap` is over two copies, and is given for one."""
+    """`vmap` is over two copies, and its later calls are given for one."""
     fresh = lambda: partial(kernel.replace(), **statics)
     doubled = [jnp.stack([x, x]) for x in arguments]
     mapped = jax.jit(jax.vmap(fresh()))
     ways = [fresh(), jax.jit(fresh()), lambda *_: mapped(*doubled)]
-    ways += [twin(kernel, library, statics) for library in (sp, jax.experimental.pallas)]
+    ways += [twin(kernel, library, arguments, statics) for library in (sp, jax.experimental.pallas)]
+    gc.collect()
+    gc.freeze()  # or one first call would pay for walking all that the earlier ones left
     first = [seconds(way, *arguments) for way in ways]
-    later = best_of(ways, arguments, 7)
+    later = best_of(ways, arguments, 8 if first[-1] < 1 else 2)
     later[2] /= 2
-    return first, later
+    memory = ways[1].lower(*arguments).compile().memory_analysis()
+    return Result(
+        first, later, 1 + memory.temp_size_in_bytes / (memory.argument_size_in_bytes + memory.output_size_in_bytes)
+    )
+
+
+def summarize(results):
+    growth = {
+        (name, block): results[name, "10x", block].later[1] / r.later[1]
+        for (name, size, block), r in results.items()
+        if size == "usual" and (name, "10x", block) in results
+    }
+    ratios = {
+        f"{way} / `interpret=True`": {key: r.later[number] / r.later[-1] for key, r in results.items()}
+        for number, way in list(enumerate(WAYS))[1:-1]
+    }
+    ratios["first call of `jit` / `interpret=True`"] = {key: r.first[1] / r.first[-1] for key, r in results.items()}
+    ratios["10x / usual, under `jit`"] = growth
+    ratios["peak memory / arrays, at 10x"] = {key: r.memory for key, r in results.items() if key[1] == "10x"}
+    header("Ratio", "geometric mean", "worst", "where")
+    for title, found in ratios.items():
+        worst = max(found, key=found.get)
+        row(title, geometric_mean(found.values()), found[worst], ", ".join(worst))
 
 
 def main():
-    print(f"jax {jax.__version__}; milliseconds")
-    ways = "plain", "`jit`", "`vmap`", "`sp.pallas_call`", "`interpret=True`"
-    header("Kernel", "size", "block", *ways, "first call: `jit`", "`interpret=True`")
+    print(f"jax {jax.__version__}; milliseconds, with the first call in brackets")
+    header("Kernel", "size", "block", *WAYS)
+    results = {}
     for name in sys.argv[1:] or KERNELS:
         kernel, example, statics = KERNELS[name]
-        for size, narrow in RUNS:
+        for size, scale in RUNS:
             axis, arguments = stretched(kernel, example, statics, SIZES[size])
-            block = kernel.options.block[axis]
-            if narrow and (block or 0) <= 8:
-                continue
-            block = max(8, block // 8) if narrow else block
-            first, later = measure(kernel.replace(block={axis: block}), arguments, statics)
-            row(name, size, f"{axis}={block}", *(1e3 * time for time in (*later, first[1], first[4])))
+            usual = kernel.options.block[axis]
+            block = usual and max(8, int(usual * scale))
+            if scale == 1 or block != usual:
+                result = results[name, size, f"{axis}={block}"] = measure(
+                    kernel.replace(block={axis: block}), arguments, statics
+                )
+                times = (f"{1e3 * later:.3f} ({1e3 * first:.0f})" for first, later in zip(result.first, result.later))
+                row(name, size, f"`{axis}={block}`", *times)
+    summarize(results)
 
 
 if __name__ == "__main__":
