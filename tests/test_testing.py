@@ -34,7 +34,7 @@ def test_it_runs_and_lowers_on_the_targets_asked_for():
     kernel, options = CASES["axpy"].kernel.replace(block={"M": 12}), {"sizes": {"N": 3}, "examples": 2}
     check_kernel(kernel, lambda x, y: 2 * x + y, targets=("cpu", "tpu-interpret"), **options)
     fails_with(
-        "M=1,", "TargetError", "'tpu'", kernel=kernel, reference=lambda x, y: 2 * x + y, lower_for="tpu", **options
+        "M=13,", "TargetError", "'tpu'", kernel=kernel, reference=lambda x, y: 2 * x + y, lower_for="tpu", **options
     )
 
 
