@@ -410,6 +410,30 @@ def test_scratch_has_no_window():
         sp.safe_kernel(kernel, block={"N": 4}, window={"stage": {"N": lambda N: N}})
 
 
+@pytest.mark.parametrize(
+    "pages",
+    [lambda B, table: [table[B][j] for j in range(4)], lambda B, table: list(table[B, sp.ds(0, 4)])],
+    ids=["indexed twice", "unpacked"],
+)
+def test_an_entry_past_the_end_of_a_row_of_a_table_is_absent(pages):
+    @sp.safe_kernel(block={"B": None}, window={"x": {"P": pages}})
+    def total(table: Int[SmemIn, "B 3"], x: Float[In, "P D"], o: Float[Out, "B D"]):
+        o[...] = x[...].sum(0)
+
+    table, x = np.int32([[2, 0, 1], [4, 4, 3]]), numbers(5, 128)
+    assert_close(total(table, x), x[table].sum(1))
+    summed = total.replace(window={"x": {"P": lambda B, table: [table[B].max(), jnp.min(table[B])]}})
+    assert_close(summed(table, x), x[table.max(1)] + x[table.min(1)])
+
+
+def test_a_static_parameter_beats_a_window_functions_default():
+    @sp.safe_kernel(block={"H": None}, window={"x": {"G": lambda H, group=1: H // group}})
+    def share(x: Float[In, "G D"], o: Float[Out, "H D"], *, H: int, group: int):
+        o[...] = x[...]
+
+    assert_close(share(x := numbers(6, 128), H=6, group=2), x[np.arange(6) // 2])
+
+
 def test_a_window_reads_the_id_of_an_axis_that_is_an_expression():
     @sp.safe_kernel(block={"N-2": 128}, window={"x": {"N": lambda: sp.ds(sp.program_id("N-2") * 128, 130)}})
     def ends(x: Float[In, "N"], o: Float[Out, "N-2"]):

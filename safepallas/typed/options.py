@@ -30,9 +30,11 @@ class Options:
     line: Line | None
 
 
-def wanted_names(function: Callable[..., Any]) -> list[str]:
-    """The names that a `window` or `steps` function takes, and has no default for."""
-    return [p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty]
+def wanted_names(signature: Signature, function: Callable[..., Any]) -> list[str]:
+    """The names that a `window` or `steps` function is given: those with no default, tables and static parameters."""
+    tables = (name for name, ref in signature.refs.items() if ref.kind is SmemIn)
+    own = {*tables, *signature.statics} - {*getattr(function, "keywords", ()), *signature.axes}
+    return [p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty or p.name in own]
 
 
 def _refs(
@@ -60,7 +62,7 @@ def _check_function(signature: Signature, what: str, function: Any, tiled: Itera
     tables = [name for name, ref in signature.refs.items() if ref.kind is SmemIn]
     known = [*tiled, *tables, *signature.statics, "block"]
     unnamed = [axis for axis in tiled if not axis.lstrip("*").isidentifier()]
-    for name in wanted_names(function):
+    for name in wanted_names(signature, function):
         if name not in known and signature.spelled(name) not in known:
             raise ShapeError(
                 f"{what} takes `{name}`, which is no tiled axis, table or static parameter.",

@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from safepallas.body import Standing, standing_in
-from safepallas.errors import ShapeError
+from safepallas.errors import RefTypeError, ShapeError
 from safepallas.grid import Grid
 from safepallas.ir.numerics import is_int
 from safepallas.ir.program import Buffer, Shape, Space
@@ -69,7 +69,7 @@ def make_grid(signature: Signature, options: Options, binding: Binding) -> Grid:
     for ref in (ref for ref in blocked if ref.kind.returned):
         windows, has = options.window.get(ref.name, {}), set()
         for function in windows.values():
-            names = {signature.spelled(name) for name in wanted_names(function)}
+            names = {signature.spelled(name) for name in wanted_names(signature, function)}
             has |= names
             sequential |= names if any(name in signature.refs and name not in block for name in names) else set()
         sequential |= block.keys() - has - (set(ref.axes) - windows.keys())
@@ -98,7 +98,9 @@ class Placer:
         self.has_steps: dict[str, Any] = {}
         """For each axis with a range of steps, whether the range holds any."""
 
-    def _call(self, function: Callable[..., Any], live: Any, reads: list[tuple[Any, Any]] | None = None) -> Any:
+    def _call(
+        self, function: Callable[..., Any], live: Any, reads: list[tuple[Any, Any]] | None = None, lazy: bool = False
+    ) -> Any:
         def argument(name: str) -> Any:
             if (axis := self.signature.spelled(name)) in self.grid.axes:
                 if axis not in self.steps:
@@ -110,7 +112,7 @@ class Placer:
                 return self.steps[axis].id
             if name in self.tables:
                 table = Table(self.tables[name], [None] * len(self.tables[name].shape))
-                table.live, table.reads, table.array = live, reads, self.arrays.get(name)
+                table.live, table.reads, table.array, table.lazy = live, reads, self.arrays.get(name), lazy
                 return table if table.shape else table[...]
             if name == "block" and name not in self.binding.statics:
                 return {axis.lstrip("*"): size for axis, size in self.grid.block.items()} | self.grid.block
@@ -119,7 +121,7 @@ class Placer:
         placed = self.steps if len(self.steps) == len(self.grid.axes) else {}  # not yet, for a `steps` function
         ids = {axis: step.id for axis, step in placed.items() if not axis.lstrip("*").isidentifier()}
         with standing_in(Standing(self.grid, None, self.signature.spelled, ids)):
-            return function(**{name: argument(name) for name in wanted_names(function)})
+            return function(**{name: argument(name) for name in wanted_names(self.signature, function)})
 
     def _scalar(self, x: Any, function: Callable[..., Any], what: str) -> Any:
         if isinstance(x, int | np.integer) and not isinstance(x, bool):
@@ -161,14 +163,22 @@ class Placer:
             if not isinstance(start, np.integer) or start:
                 waits.append((step < start, False))
 
+    def _entries(self, function: Callable[..., Any], live: Any) -> tuple[Any, list[tuple[Any, Any]]]:
+        """Calls a function that may return a list. Also returns `Position.reads`."""
+        reads: list[tuple[Any, Any]] = []
+        try:
+            return self._call(function, live, reads, lazy=True), reads
+        except (RefTypeError, TypeError, AttributeError):  # it computes with a whole row of a table
+            reads.clear()
+            return self._call(function, live, reads), reads
+
     def _window(self, ref: Parameter, axis: str, length: int) -> Position:
         function, live = self.options.window[ref.name][axis], conjunction(self.has_steps.values())
-        reads: list[tuple[Any, Any]] = []
-        found = self._call(function, live, reads)
+        found, reads = self._entries(function, live)
         if isinstance(found, list | tuple) and found and not ref.kind.returned:
             kind, starts, size = "list", found, len(found)
         else:
-            found, reads = self._call(function, live) if reads else found, []
+            found, reads = self._call(function, live) if reads or isinstance(found, Table) else found, []
             if isinstance(found, pl.Slice) and not found.is_dynamic_size and found.stride == 1 and found.size > 0:
                 kind, starts, size = "window", [found.start], operator.index(found.size)
             else:

@@ -41,7 +41,7 @@ class Resting:
     def of(signature: Signature, options: Options, grid: Grid, has_steps: HasSteps) -> Resting | None:
         """None if an empty range cannot move an output."""
         ranges = {axis: f for axis, f in options.steps.items() if f is not reversed and axis in grid.axes}
-        names = {signature.spelled(name) for function in ranges.values() for name in wanted_names(function)}
+        names = {signature.spelled(name) for function in ranges.values() for name in wanted_names(signature, function)}
         first, levels = len(grid.axes) - len(grid.sequential), sorted(map(grid.axes.index, ranges))
         nested = [level for level in levels if math.prod(grid.shape[first:level]) > 1]
         if not nested or 0 in grid.shape:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -33,9 +33,20 @@ class Table(SmemIn):
     reads: list[tuple[Any, Any]] | None = None
     """Where entries may be absent, as in a list, it collects `Position.reads`."""
 
+    lazy = False
+    """Whether a row is a view, so that `table[B][j]` is one entry, which may be absent. A value's index is clamped."""
+
+    def __getitem__(self, index: Any) -> Any:
+        view = self._view(index)
+        gathers = any(getattr(x, "shape", ()) for layer in view._layers for x in layer.indices)
+        return view if self.lazy and view.shape and not gathers else view.load()
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return (self[number] for number in range(len(self)))
+
     def _view(self, index: Any, value_shape: Shape | None = None) -> Table:
         view = super()._view(index, value_shape)
-        view.live, view.reads, view.array = self.live, self.reads, self.array
+        view.live, view.reads, view.array, view.lazy = self.live, self.reads, self.array, self.lazy
         return view
 
     def _access(self, kind: str, value: Any = None, mask: Any = None, other: Any = None) -> Any:
