@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import TARGETS, assert_close, numbers, refused
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Int32
 
 import safepallas as sp
 from safepallas import GmemIn, GmemOut, In, InOut, Out
@@ -70,6 +70,16 @@ def test_a_masked_window_of_a_raw_ref_may_be_larger_than_it():
     is_right(sp.pallas_call(softmax, X), [X], np.exp(X) / np.exp(X).sum(0))
     with refused(sp.OutOfBoundsError, "lose 1 real rows", at="sp.store"):
         sp.pallas_call(lambda x, o: softmax(x, o, real=12), X)(X)
+
+
+def test_a_bitcast_between_widths_keeps_rows_apart():
+    @sp.safe_kernel(block={"M": 8}, init={"total": 0})
+    def kernel(x: Float[In, "M N"], same: Float[Out, "M N"], total: Int32[Out, "N"]):
+        parts = jax.lax.bitcast_convert_type(x[...], np.uint8)
+        same[...] = jax.lax.bitcast_convert_type(parts, np.float32)
+        total[...] += parts.astype(np.int32).sum((0, 2))
+
+    is_right(kernel, [X], X, X.view(np.uint8).reshape(11, 128, 4).sum((0, 2)))
 
 
 def test_init_fills_the_blocks_off_a_tiled_diagonal():

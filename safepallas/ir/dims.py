@@ -97,6 +97,13 @@ def _bitcast(op: Op) -> Signature:
     return _lockstep(op, lambda dim: op.inputs[0].shape[dim] != op.output.shape[dim])
 
 
+def _split_or_join(op: Op) -> Signature:
+    """A bitcast between widths: the narrower side has one more dimension, the last."""
+    kept = min(len(op.inputs[0].shape), len(op.output.shape))
+    before, after = (_all(x.shape, lambda dim: dim == kept) for x in (op.inputs[0], op.output))
+    return Signature((before,), after)
+
+
 def _along_axis(op: Op) -> Signature:
     return _lockstep(op, lambda dim: dim == op.params["axis"])
 
@@ -110,6 +117,7 @@ _RULES: dict[str, Callable[[Op], Signature]] = {
     "transpose": lambda op: Signature((_all(op.inputs[0].shape),), tuple(op.params["permutation"])),
     "slice": _bitcast,
     "bitcast": _bitcast,
+    "`bitcast_convert_type`": _split_or_join,
     "flip": lambda op: _lockstep(op, lambda dim: dim in op.params["axes"]),
     "pad": lambda op: _lockstep(op, lambda dim: any(op.params["config"][dim])),
     "reduce": _reduce,
