@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from safepallas import _jax
 from safepallas.backends import NO_FAULT
-from safepallas.errors import SafetyError, ShapeError, TargetError
+from safepallas.errors import SafetyError, ShapeError, TargetError, user_facing
 from safepallas.ir.batching import batch
 from safepallas.ir.numerics import is_float
 from safepallas.ir.program import Program
@@ -170,6 +170,7 @@ def _lower(platform: str, ctx: Any, *values: Any, program: Program, target: Targ
     return results
 
 
+@user_facing
 def _lower_anywhere(ctx: Any, *values: Any, **params: Any) -> Any:
     rules = {platform: partial(_lower, platform) for platform in PLATFORMS.values()}
     effects = params["emitted"].effects if params["emitted"] else core.no_effects

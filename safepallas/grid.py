@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from jax.experimental import pallas as pl
 
-from safepallas.errors import Line, ShapeError, listing
+from safepallas.errors import Line, ShapeError, listing, user_facing
 from safepallas.ir.source import calling_line
 
 
@@ -49,6 +49,7 @@ class Grid:
     `shape`, `dimension_semantics` and `spec` are what a `pallas_call` takes.
     """
 
+    @user_facing
     def __init__(
         self, sizes: Mapping[str, int], block: Mapping[str, int | None] | None = None, sequential: Iterable[str] = ()
     ) -> None:
@@ -85,6 +86,7 @@ class Grid:
         size = self.block.get(axis)
         return size is not None and (self.sizes[axis] % size != 0 or self.sizes[axis] == 0)
 
+    @user_facing
     def spec(self, axes: str) -> pl.BlockSpec:
         """The `BlockSpec` of an array with these axes, such as "M K". A number stands for a whole axis of that size."""
         names = axes.split()

@@ -136,6 +136,12 @@ def test_a_block_larger_than_its_array_is_made_legal(shape, block):
     np.testing.assert_array_equal(total, x.sum(0))
 
 
+def test_a_refusal_while_lowering_shows_none_of_our_frames():
+    with pytest.raises(sp.TargetError) as caught:
+        lower(doubling(M=30, N=100), shaped(500, 500))
+    assert not [entry for entry in caught.traceback if str(entry.path).startswith(sp.__path__[0])]
+
+
 def test_an_illegal_block_is_refused_with_one_that_works():
     with pytest.raises(sp.TargetError, match=r'(?s)tile `x` in blocks of \(30, 100\).*\(32, 128\).*"M": 32, "N": 128'):
         doubling(M=30, N=100).lower(shaped(500, 500), target="tpu")
