@@ -21,6 +21,7 @@ from timing import best_of, header, row, seconds
 
 import safepallas as sp
 from safepallas.backends.tpu import call as emitter
+from safepallas.checks.faults import CHECKS
 from safepallas.targets import Target
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("", "tests")]
@@ -54,8 +55,8 @@ def stretched(kernel, arguments, statics, elements):
 
 
 def twin(kernel, library, arguments, statics):
-    """It is checked beforehand, so that its first call pays only for what a raw kernel's would."""
-    fresh = kernel.replace()
+    """It has no run-time guards, and is masked beforehand, so that it pays only for what a raw kernel would."""
+    fresh = kernel.replace(unchecked=CHECKS)
     fresh.target = Target("tpu-interpret", interpreter=True)
     fresh.target.plan(fresh.prepared(tuple(arguments), statics)[0].program)
 

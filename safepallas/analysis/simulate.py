@@ -22,6 +22,8 @@ from safepallas.ir.program import BOOL, Atom, Buffer, Const, Op, Var, View, walk
 
 WORK = 4 * 10**8
 """How many lanes a simulation may touch. What it has not settled by then is checked at run time."""
+LAST_LOOK = WORK // 20
+"""The same, where settling anything has become unlikely."""
 _LANES_AN_OP = 4000
 EVALUATED = frozenset(numerics.ELEMENTWISE) | MOVES | {"iota", "reduce", "load"}
 Memory = dict[Buffer, Known]
@@ -79,6 +81,7 @@ class Simulation(Interpreter[Known]):
         self.doubted: set[Hashable] = set()
         self.failed: dict[Hashable, tuple[list[int], list[Known]]] = {}
         """For each question, the ids and numbers of the first program in which it surely fails."""
+        self._questions = {op.params["question"] for op in walk(ops) if op.name == "check"}
         self._work = WORK
         self._outcomes: dict[Hashable, Memory] = {}
 
@@ -210,6 +213,8 @@ class Simulation(Interpreter[Known]):
             self.failed.setdefault(op.params["question"], (list(self.position), list(numbers)))
         elif failed != NO:
             self.doubted.add(op.params["question"])
+        if self.doubted | self.failed.keys() == self._questions:  # all that is left to find is a sure failure
+            self._work = min(self._work, LAST_LOOK)
 
     # Control flow
 

@@ -17,9 +17,15 @@ from safepallas.ir import numerics
 from safepallas.ir.program import BOOL, INT, Buffer, Op, Space, View, is_const, walk
 
 RECORD = Buffer("the fault record", (), INT, Space.SCALAR)
+CODE = Buffer("the record's code", (), INT, Space.SCALAR)
+"""A copy of the record's first number. With it the checks of a body fuse into one loop, which compiles faster."""
 RANDOM_STATE = Buffer("the generator's state", (), INT, Space.SCALAR)
 PRINTED = Buffer("the number of prints", (), INT, Space.SCALAR)
-_STATE = {"check": RECORD, "prng_seed": RANDOM_STATE, "prng_bits": RANDOM_STATE, "print": PRINTED, "effect": PRINTED}
+_STATE = {
+    "check": (RECORD, CODE),
+    **dict.fromkeys(("prng_seed", "prng_bits"), (RANDOM_STATE,)),
+    **dict.fromkeys(("print", "effect"), (PRINTED,)),
+}
 _SCATTERS = {"sum": "add", "max": "max", "min": "min"}
 
 
@@ -30,7 +36,7 @@ class Body(Emitter):
         """For a block that is only read: its array, and where it lies there. Each load reads the array itself."""
 
     def changed_by(self, ops: Sequence[Op]) -> list[Buffer]:
-        state = dict.fromkeys(_STATE[op.name] for op in walk(ops) if op.name in _STATE)
+        state = dict.fromkeys(buffer for op in walk(ops) for buffer in _STATE.get(op.name, ()))
         return [*super().changed_by(ops), *(buffer for buffer in state if buffer in self.held)]
 
     def on_arg_reduce(self, op: Op, x: Array) -> Array:
@@ -159,8 +165,10 @@ class Body(Emitter):
     # Effects
 
     def on_check(self, op: Op, failed: Array, *record: Array) -> None:
-        old = self.held[RECORD]
-        self.held[RECORD] = jnp.where(failed & (record[0] < old[0]), jnp.stack(record), old)
+        first, shape = failed & (record[0] < self.held[CODE]), (len(record),)
+        numbers = lax.select_n(lax.iota(INT, len(record)), *(lax.broadcast(x, shape) for x in record))
+        self.held[RECORD] = jnp.where(first, numbers, self.held[RECORD])
+        self.held[CODE] = jnp.where(first, record[0], self.held[CODE])
 
     def on_signal(self, op: Op, amount: Array) -> None:
         """Copies land at once here, and the check for them does the counting."""

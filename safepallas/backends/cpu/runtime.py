@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from safepallas.analysis.scalars import Scalars
 from safepallas.backends import NO_FAULT, record_length
 from safepallas.backends.cpu.batches import choose_batches
-from safepallas.backends.cpu.body import PRINTED, RANDOM_STATE, RECORD
+from safepallas.backends.cpu.body import CODE, PRINTED, RANDOM_STATE, RECORD
 from safepallas.backends.cpu.lockstep import Lockstep
 from safepallas.backends.cpu.phases import Phases, split
 from safepallas.backends.cpu.tiling import Tiling
@@ -43,6 +44,7 @@ class Runtime(Lockstep):
         self.held |= {ledger: jnp.zeros(ledger.shape, ledger.dtype) for ledger in program.ledgers}
         if length := record_length(program):
             self.held[RECORD] = self._for_each(jnp.full(length, NO_FAULT, INT))
+            self.held[CODE] = self._for_each(np.int32(NO_FAULT))
         if names & {"prng_bits", "prng_seed"}:
             self.held[RANDOM_STATE] = jnp.zeros(2, np.uint32)
         if names & {"print", "effect"}:
@@ -51,6 +53,7 @@ class Runtime(Lockstep):
         self._level(0)
         if length and self.batches:
             self.held[RECORD] = _first_fault(self.held[RECORD].reshape(-1, length), len(program.axes))
+            self.held[CODE] = self.held[RECORD][0]
         self.batched = ()
         self.run(program.epilogue)
         outputs = [self.tilings[o.buffer].result(self.held[self.tilings[o.buffer].key]) for o in program.outputs]
@@ -59,7 +62,7 @@ class Runtime(Lockstep):
         return outputs, self.held.get(RECORD)
 
     def _for_each(self, x: Array) -> Array:
-        return jax.lax.broadcast(x, tuple(self.batches.values()))
+        return lax.broadcast(x, tuple(self.batches.values()))
 
     def _extents(self, tiling: Tiling) -> list[Extent]:
         outer = self.batched
@@ -140,7 +143,11 @@ class Runtime(Lockstep):
 
 def _first_fault(records: Array, rank: int) -> Array:
     """The record with the lowest code, and of those the one from the first program."""
-    first = jnp.ones(len(records), bool)
-    for column in records.T[: rank + 1]:
-        first &= column == jnp.where(first, column, NO_FAULT).min()
-    return records[first.argmax()]
+
+    def earlier(one: Sequence[Array], other: Sequence[Array]) -> list[Array]:
+        before: Array = False
+        for x, y in zip(one[rank::-1], other[rank::-1]):
+            before = (x < y) | ((x == y) & before)
+        return [lax.select(before, x, y) for x, y in zip(one, other)]
+
+    return jnp.stack(lax.reduce(list(records.T), [np.int32(NO_FAULT)] * records.shape[1], earlier, [0]))
