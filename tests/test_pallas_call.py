@@ -541,3 +541,15 @@ def test_a_call_is_traced_again_for_another_matmul_precision():
     assert "HIGHEST" not in str(jax.make_jaxpr(call)(x))
     with jax.default_matmul_precision("highest"):
         assert "HIGHEST" in str(jax.make_jaxpr(call)(x))
+
+
+@pytest.mark.parametrize("n", [11, 27])
+def test_the_block_before_each_one_need_not_reach_the_tail(n):
+    def difference(before, x, o):
+        last = jnp.where(pl.program_id(0) == 0, 0, before[7:])
+        o[...] = x[...] - jnp.concatenate([last, x[:7]])
+
+    x, own = numbers(n), pl.BlockSpec((8,), lambda i: (i,))
+    specs = [pl.BlockSpec((8,), lambda i: (jnp.maximum(i - 1, 0),)), own]
+    call = pl.pallas_call(difference, x, grid=(pl.cdiv(n, 8),), in_specs=specs, out_specs=own)
+    assert_close(call(x, x), np.diff(x, prepend=0))

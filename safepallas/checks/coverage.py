@@ -76,7 +76,9 @@ def _check_tail(program: Program, skeleton: Skeleton, operand: Operand, errors: 
         if not block.aligned or isinstance(block.index, Const) or not block.size or not size % block.size:
             continue
         indices, whole, name = skeleton.read(block.index), size // block.size, operand.buffer.name
-        if indices is not None and whole and np.array_equal(np.unique(indices), np.arange(whole)):
+        if indices is None or [n for n in indices.shape if n > 1] == [whole + 1]:
+            continue  # the grid is rounded up already, and this is a neighbour's block, such as `max(i - 1, 0)`
+        if whole and np.array_equal(np.unique(indices), np.arange(whole)):
             errors.append(
                 CoverageError(
                     f"the grid stops short of the last {size % block.size} elements of `{name}` along dimension {dim}.",
