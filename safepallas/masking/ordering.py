@@ -30,8 +30,11 @@ class Ordering(Combining):
         count = b.broadcast(self.count(short, before, [axis]), shape, [d for d in range(len(shape)) if d != axis])
         place = b.sub(shape[axis] - 1, b.iota(shape, axis)) if from_end else b.iota(shape, axis)
         ranked = self.lanes.truth(b.less(place, count))
+        others = {dim: dim for dim in range(len(shape)) if dim != axis}
         found = meet(
-            {along: p for along, p in facts.extents.items() if along not in short}, {frozenset({axis}): ranked}
+            {along: p for along, p in facts.extents.items() if along not in short},
+            self._remaining(short, others, before, shape),  # a row that is absent throughout stays so
+            {frozenset({axis}): ranked},
         )
         data = facts.data is not False and real(found)
         result = replace(facts, extents=found, data=data, scanned=frozenset(), updates={}, count=None)
