@@ -32,6 +32,7 @@ class Value:
     bound: float
     exact: bool = True
     averaged: bool = False
+    scanned: bool = False
 
     def along(self, axis, *dims):
         return (*self.dims[:axis], *dims, *self.dims[axis + 1 :])
@@ -54,7 +55,8 @@ def alike(*values, bound=LARGE):
 
 def derived(text, dims, bound, *operands, **changes):
     exact, averaged = all(v.exact for v in operands), any(v.averaged for v in operands)
-    return replace(Value(text, tuple(dims), operands[0].dtype, bound, exact, averaged), **changes)
+    scanned = any(v.scanned for v in operands)
+    return replace(Value(text, tuple(dims), operands[0].dtype, bound, exact, averaged, scanned), **changes)
 
 
 class Statements:
@@ -234,7 +236,7 @@ class Statements:
         form = self.rng.choice(
             ["lax.cumsum({}, {}, reverse={})"] * 2 + ["lax.cummax({}, {}, reverse={})", *_SCANS[: 1 + v.exact]]
         )
-        running = derived(form.format(v.text, axis, reverse), v.dims, v.bound * dim.width, v)
+        running = derived(form.format(v.text, axis, reverse), v.dims, v.bound * dim.width, v, scanned=True)
         if dim.nonempty and not reverse and self.rng.random() < 0.2:  # the last lane holds the total, absent or not
             return replace(running, text=f"{running.text}[{':, ' * axis}-1]", dims=v.along(axis))
         return running
@@ -284,6 +286,8 @@ class Statements:
         stop, step = self.rng.randint(start + 1, dim.width), self.rng.choice([1, 1, 2, 3])
         if dim.nonempty and self.rng.random() < 0.2:
             return derived(f"{v.text}[{':, ' * axis}0]", v.along(axis), v.bound, v)
+        if v.scanned and start == dim.width - 1 and (start or not dim.nonempty):
+            return None  # this is `[-1:]`, the total, although the model's shorter block has no such lane
         label, width = f"{dim.label}[{start}:{stop}:{step}]", len(range(start, stop, step))
         dim = replace(dim, label=label, width=width, nonempty=dim.nonempty and not start)
         return derived(f"{v.text}[{':, ' * axis}{start}:{stop}:{step}]", v.along(axis, dim), v.bound, v)
@@ -304,7 +308,7 @@ class Statements:
             if dim.ordered and self.rng.random() < 0.3:
                 v = numeric(v, SMALL)
                 text = f"merge({v.text}, {axis}).cumsum({axis - 1}).reshape({v.text}.shape)"
-                return derived(text, v.dims, v.bound * dim.width, v)
+                return derived(text, v.dims, v.bound * dim.width, v, scanned=True)
             return derived(f"merge({v.text}, {axis})", (*v.dims[: axis - 1], dim, *v.dims[axis + 1 :]), v.bound, v)
 
     def position(self, v, axis):
