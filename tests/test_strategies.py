@@ -14,6 +14,7 @@ from kernels import CASES
 import safepallas as sp
 from safepallas import In, Out
 from safepallas.backends.cpu import budgets, widening, windows
+from safepallas.backends.cpu.gathering import with_gathers
 from safepallas.targets import Target
 
 
@@ -185,3 +186,14 @@ def min_plus(a: Float[In, "M K"], b: Float[In, "K N"], o: Float[Out, "M N"]):
 def test_memory_stays_within_three_times_the_arrays(kernel, dtype, shapes):
     memory = kernel.lower(*(jax.ShapeDtypeStruct(s, dtype) for s in shapes), target="cpu").compile().memory_analysis()
     assert memory.temp_size_in_bytes <= 2 * (memory.argument_size_in_bytes + memory.output_size_in_bytes) + 2**25
+
+
+def test_a_list_of_rows_is_one_gather():
+    @sp.safe_kernel(block={"M": 4}, window={"x": {"V": lambda M, ids: [ids[4 * M + i] for i in range(4)]}})
+    def kernel(x: Float[In, "D V"], ids: Int32[sp.SmemIn, "M"], o: Float[Out, "D M"]):
+        o[...] = x[...]
+
+    x, ids = numbers(3, 9), np.int32([8, 0, 3, 3, 7, 1, 2, 5, 4, 0])
+    program = with_gathers(Target("cpu").plan(kernel.prepared((x, ids), {})[0].program).program)
+    assert [operand.buffer.name for operand in program.operands].count("x") == 1
+    assert_close(kernel(x, ids), x[:, ids])

@@ -78,22 +78,28 @@ def implies(p: Predicate, q: Predicate) -> bool:
     return False
 
 
+def _given(p: Predicate, facts: list[Predicate]) -> Predicate:
+    """`p` without the parts, at any depth, that the facts settle."""
+    if any(implies(fact, p) for fact in facts):
+        return True
+    if any(implies(fact, negation(p)) for fact in facts):
+        return False
+    if isinstance(p, Junction) and (parts := tuple(_given(part, facts) for part in p.parts)) != p.parts:
+        return (both if p.every else either)(*parts)
+    return p
+
+
 def both(*predicates: Predicate) -> Predicate:
     parts = list(dict.fromkeys(part for p in predicates for part in parts_of(p)))
     if False in parts:
         return False
     if len(parts) < 2:
         return parts[0] if parts else True
-    for part in list(parts) if sum(len(list(literals(part))) for part in parts) <= _WORTH_SIMPLIFYING else ():
+    for part in parts if sum(len(list(literals(part))) for part in parts) <= _WORTH_SIMPLIFYING else ():
         others = [other for other in parts if other is not part]
-        if any(implies(other, part) for other in others):
-            parts = others
-            continue
-        options = parts_of(part, every=False)
-        possible = [p for p in options if not any(implies(other, negation(p)) for other in others)]
-        if len(possible) < len(options):
-            return both(*others, either(*possible))
-    return Junction(True, frozenset(parts), tuple(parts)) if len(parts) > 1 else parts[0]
+        if (simpler := _given(part, others)) is not part:
+            return both(*others, simpler)
+    return Junction(True, frozenset(parts), tuple(parts))
 
 
 def either(*predicates: Predicate) -> Predicate:

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import ClassVar
 
 from safepallas.analysis.moves import move, moved_inputs, repack
-from safepallas.analysis.predicates import Predicate, both, choose, dims_of, either, negation
+from safepallas.analysis.predicates import Predicate, both, choose, dims_of, either, implies, negation
 from safepallas.analysis.questions import Answers, answer
 from safepallas.analysis.regions import Shadow, edges, inside, is_quiet, seen_through
 from safepallas.checks.faults import Checker, Fault, check
@@ -79,8 +79,10 @@ class Taint(Checker):
         self.known: dict[Buffer, Predicate] = {}
         self.edges: dict[Buffer, Predicate] = {}
         self.last_store: dict[Buffer, Source] = {}
-        self.dirtied = set(sources)
-        """With the sources, the buffers to which a tainted lane may have been stored."""
+        self.dirtied: set[object] = set()
+        """The buffers in which a real lane may be tainted, from the start or by a store."""
+        self.read_back: dict[View, list[Predicate]] = defaultdict(list)
+        """The taint of each load. It cannot be what first dirties the lanes that it came from."""
 
     @cached_property
     def suspects(self) -> Collection[object]:
@@ -158,6 +160,8 @@ class Taint(Checker):
                 operand and operand.result is None and buffer not in self.program.mutable
             ):
                 continue
+            if both(self.at_start(buffer), self.edges.get(buffer, True)) is not False:
+                self.dirtied.add(buffer)
             if operand and buffer.space is Space.GLOBAL:
                 cleared = any(op.name == "store" and op.view.buffer is buffer for op in self.own)
                 ledgers += [self._shadow(buffer)] if buffer in self.sources and cleared else []
@@ -197,7 +201,7 @@ class Taint(Checker):
     def on_load(self, op: Op, mask: Atom) -> list[Atom]:
         if not is_quiet(op) and (op.output in self.reached or op.view.buffer in self.reached):
             view, enabled = self.view(op.view), self.lanes.truth(mask)
-            held = self.contents(view)
+            self.read_back[view].append(held := self.contents(view))
             held = held if held is False else both(held, enabled, inside(self.lanes, view))
             self.taint[op.output] = either(held, self.of(op.inputs[0]), self.loaded(op, mask))
             self._steering(op, mask)
@@ -216,8 +220,10 @@ class Taint(Checker):
         p, where = self.stored(op, view), either(self.lanes.truth(mask), self.of(op.inputs[0]))
         if p is not False or buffer not in self.last_store:
             self.last_store[buffer] = op.source
-        if p is not False:
-            self.dirtied.add(buffer)
+        if p is not False and buffer not in self.dirtied:
+            real = seen_through(self.lanes, self.edges.get(buffer, True), view)
+            if not implies(both(p, where, real), either(*self.read_back[view])):
+                self.dirtied.add(buffer)
         if buffer in self.shadows:
             self.shadows[buffer].store(self.lanes, view, self.lanes.mask(negation(p), view.shape), where)
             self.known.pop(buffer, None)
