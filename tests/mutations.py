@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 
 VALUES, MEMORY, REFUSALS = (f"test_padding_{name}.py" for name in ("values", "memory", "refusals"))
-FAULTS, STRATEGIES = "test_faults.py", "test_widening.py"
+FAULTS, STRATEGIES, CPU = "test_faults.py", "test_widening.py", "test_strategies.py"
 
 
 def without_mask(reason):
@@ -69,6 +69,15 @@ MUTATIONS = {
     "bounds check": (*returning("checks.bounds.Bounds._check", lambda *_: None), FAULTS, ""),
     "copy check": (*skipping("check_copies"), "test_copies.py", ""),
     "merging proof": (*returning("backends.cpu.widening.only_accumulates", lambda *_: True), STRATEGIES, ""),
+    "overhang's share": (*returning("backends.cpu.overhang.Overhang.added_to", lambda _, x, __: x), CPU, "fill"),
+    "branches in a batch": (
+        *returning("backends.cpu.lockstep.Lockstep._run_where", lambda self, _, ops: self.run(ops)),
+        "test_batches.py",
+        "",
+    ),
+    "overhang proof": (*returning("checks.taint.implies", lambda *_: True), "test_unguarded.py", ""),
+    "remaining extents": (*returning("masking.combining.Combining._remaining", lambda *_: {}), "test_fuzz.py", "once"),
+    "tail check": (*returning("checks.coverage._check_tail", lambda *_: None), "test_shipped.py", "drop"),
     "position proof": (*returning("analysis.threads._uses_positions_soundly", lambda *_: True), STRATEGIES, ""),
 }
 """By name: what to patch, a function from the original to its stand-in, and the tests to try (a file and a `-k`)."""

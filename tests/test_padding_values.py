@@ -110,6 +110,7 @@ COMBINING = {
         lambda x: np.maximum.accumulate(x[:, ::-1], 1)[:, ::-1],
     ),
     "cumlogsumexp": (lambda x: lax.cumlogsumexp(x, 1), lambda x: np.log(np.exp(x).cumsum(1))),
+    "cumlogsumexp_reversed": (lambda x: lax.cumlogsumexp(x, 1, True), lambda x: np.log(reversed_sums(np.exp(x)))),
     "running_total": same(lambda xp, x: (x + 1).cumsum(1)[:, -1]),
     "associative_scan": (lambda x: lax.associative_scan(jnp.add, x, axis=1), lambda x: x.cumsum(1)),
     "associative_scan_reversed": (lambda x: lax.associative_scan(jnp.add, x, True, 1), reversed_sums),
