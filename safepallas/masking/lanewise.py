@@ -147,7 +147,8 @@ class Lanewise(Accesses):
         unrelated = self.program.typed and not dims_of(picked) & along
         if answer.witness or unrelated or along in condition.extents or self.answers is None:
             return False
-        return negation(self.lanes.somewhere(missed, shape))
+        # Where the condition is absent so is the result, and what it picks there is garbage.
+        return negation(self.lanes.somewhere(both(missed, real(condition.extents)), shape))
 
     def on_select(self, op: Op, *inputs: Atom) -> list[Atom]:
         condition, *branches = given = self.operands(op)
