@@ -194,7 +194,8 @@ def _map(
     ]
     own_grids = any(axis.size_argument is not None and mapped[axis.size_argument] for axis in program.axes)
     if own_grids or jax.export.is_symbolic_dim(size):
-        one = lambda i: _bind(program, target, [x[i] if is_mapped else x for x, is_mapped in zip(moved, mapped)])
+        row = partial(lax.dynamic_index_in_dim, keepdims=False)
+        one = lambda i: _bind(program, target, [row(x, i) if is_mapped else x for x, is_mapped in zip(moved, mapped)])
         outputs = lax.map(one, jnp.arange(size))
     else:
         plan(program := _batched(program, size, mapped), on_device=False)
