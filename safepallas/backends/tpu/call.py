@@ -18,6 +18,7 @@ from safepallas.backends.supplied.moves import Array, cast, round_up
 from safepallas.backends.tpu.aliases import twin
 from safepallas.backends.tpu.chips import Chip
 from safepallas.backends.tpu.kernel import Kernel
+from safepallas.backends.tpu.rewriting import is_copy
 from safepallas.ir.blocks import stored_size
 from safepallas.ir.numerics import is_float
 from safepallas.ir.program import Buffer, Operand, Program, Shape, Space, walk
@@ -52,6 +53,16 @@ class Call:
         self.aliases: dict[int, int] = {}
         self.padded = _overrun(program) if interpret else {}
         """The shapes that the interpreter is given. Its arrays have no tiles, and it crashes on a ragged alias."""
+        copied = {v.buffer for op in walk(program.body) if is_copy(op) or op.name == "wait" for v in op.views}
+        self.unsqueezed = {
+            o.buffer: o
+            for o in program.operands
+            if o.buffer in copied
+            and o.buffer.space is not Space.GLOBAL
+            and not o.table
+            and len(o.kept_dims) < len(o.block)
+        }
+        """Pallas cannot lower a copy of a squeezed block (0.10 to 0.12), so the body drops those dimensions itself."""
         for number, output in enumerate(self.outputs):
             if output.argument is not None:
                 self.alias(number, output)
@@ -83,7 +94,8 @@ class Call:
             kernel.run(computing(self.program, indices))
             return tuple(map(kernel.index, indices))
 
-        block = tuple(None if dim.squeezed else dim.size for dim in operand.block)
+        squeezes = operand.buffer not in self.unsqueezed
+        block = tuple(None if dim.squeezed and squeezes else dim.size for dim in operand.block)
         space = _SPACES[operand.buffer.space]
         return pl.BlockSpec(block, index_map, memory_space=space, pipeline_mode=operand.pipeline_mode)
 
@@ -92,7 +104,12 @@ class Call:
         buffers = [*(operand.buffer for operand in (*self.tables, *self.inputs, *self.outputs)), *program.scratch]
         ops = prune(replace(program, operands=tuple(replace(o, block=()) for o in program.operands))).body
 
-        def kernel(*refs: Any) -> None:
+        def squeezed(buffer: Buffer, ref: Any) -> Any:
+            operand = self.unsqueezed.get(buffer)
+            return ref.at[tuple(0 if dim.squeezed else slice(None) for dim in operand.block)] if operand else ref
+
+        def kernel(*given: Any) -> None:
+            refs = list(map(squeezed, buffers, given))
             self.emitter(buffers, refs, [pl.program_id(number) for number in range(len(program.axes))]).run(ops)
 
         return kernel
