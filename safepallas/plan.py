@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from safepallas.analysis.questions import consult
 from safepallas.analysis.skeleton import MOST_PROGRAMS, Skeleton
-from safepallas.checks.aliases import check_aliases
+from safepallas.checks.aliases import check_aliases, guard_aliases
 from safepallas.checks.bounds import Bounds
 from safepallas.checks.copies import check_copies
 from safepallas.checks.counts import check_counts
@@ -81,7 +81,7 @@ def _check(program: Program) -> Program:
     check_grid(in_place=False)
     if on("races"):
         check_overwrites(program, skeleton, errors)
-        check_aliases(program, skeleton, errors)
+    aliased = check_aliases(program, skeleton, errors) if on("races") else ()
     program = _mask(_ordered(program, skeleton) if not errors else program, errors)
     if on("races"):
         check_late_axes(program, declared, errors)
@@ -89,6 +89,7 @@ def _check(program: Program) -> Program:
         skeleton = Skeleton(program.axes, program.body)
         check_grid(in_place=True)  # a window of global memory is as large as its mask
     program = guard_races(program, racy, errors) if on("races") else program
+    program = guard_aliases(program, aliased, errors)
     program = check_copies(program, errors if on("races") else [])
     program = check_coverage(program, uncovered, errors) if on("coverage") else program
     program = check_initialization(program, errors) if on("initialization") else program

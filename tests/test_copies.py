@@ -1,13 +1,19 @@
 """Asynchronous copies, semaphores and `emit_pipeline` in the CPU runtime."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TARGETS, assert_close, numbers, refused
+from helpers import TARGETS, assert_close, ints, numbers, refused
+from jax import lax
+from jax.experimental import pallas as raw_pallas
 from jax.experimental.pallas import tpu as pltpu
 
 import safepallas as pl
+from safepallas import _jax
+from safepallas.targets import Target
 
 ANY, SCALARS = pl.BlockSpec(memory_space=pl.ANY), pl.BlockSpec(memory_space=pltpu.SMEM)
 X, TILE = numbers(32, 128), jax.ShapeDtypeStruct((8, 128), jnp.float32)
@@ -163,3 +169,92 @@ def test_a_pipelined_block_may_not_be_left_with_a_copy_in_flight(way):
     assert_close(make(late=False)(X), X)
     with refused(pl.RaceError, f"before the wait for a copy {way} it", "axis0=0", at="copy.start()"):
         make(late=True)(X)
+
+
+def wait_for_one_reader_of_two(x, o, room, done):
+    room[0] = jnp.zeros((8, 128))
+    first, second = pltpu.async_copy(room.at[0], o, done.at[0]), pltpu.async_copy(room.at[0], room.at[1], done.at[1])
+    second.wait()
+    room[0] = jnp.ones((8, 128))
+    first.wait()
+
+
+def copy_onto_itself(x, o, room, done):
+    room[0] = jnp.zeros((8, 128))
+    pltpu.async_copy(room.at[0, :4], room.at[0, 2:6], done.at[0]).wait()
+    o[...] = room[0]
+
+
+def wait_in_the_next_scope(x, o, room, done):
+    def step(i, scoped):
+        copy = pltpu.make_async_copy(x.at[:8], o, scoped)
+        lax.cond(i == 0, copy.start, copy.wait)
+
+    pl.loop(0, 2)(lambda i: pl.run_scoped(partial(step, i), pltpu.SemaphoreType.DMA))
+
+
+def leave_a_scope_in_flight(x, o, room, done):
+    @pl.loop(0, 2)
+    def _(i):
+        pl.run_scoped(lambda local: pltpu.make_async_copy(x.at[:8], local.at[i], done.at[0]).start(), SCRATCH[0])
+
+    pltpu.make_async_copy(room, room, done.at[0]).wait()
+    o[...] = jnp.zeros_like(o)
+
+
+@pytest.mark.parametrize(
+    ("body", "phrase", "line"),
+    [
+        (wait_for_one_reader_of_two, "`room` is written before the wait for a copy from it", "jnp.ones"),
+        (copy_onto_itself, "`room` is written before the wait for a copy from it", "2:6"),
+        (wait_in_the_next_scope, "is never waited for", "copy.start"),
+        (leave_a_scope_in_flight, "leaves the scope of `local`", ".start()"),
+    ],
+)
+def test_each_copy_holds_its_memory_until_its_own_wait(body, phrase, line):
+    with refused(pl.RaceError, phrase, at=line):
+        one_tile(body)
+
+
+def test_a_traced_size_must_fit_both_ends_of_a_copy():
+    def body(sizes, x, o):
+        o[...] = jnp.zeros_like(o)
+        pltpu.sync_copy(x.at[pl.ds(0, sizes[0])], o.at[pl.ds(0, sizes[1])])
+
+    call = pl.pallas_call(body, TILE, in_specs=[SCALARS, ANY])
+    for size in (0, 3, 8):
+        assert_close(call(ints(size, size), X), np.pad(X[:size], ((0, 8 - size), (0, 0))))
+    for taken, given in ((12, 12), (-2, -2), (6, 3)):
+        with refused(pl.OutOfBoundsError, f"{taken} in `x` and {given} in `o`", "room for 8", at="sync_copy"):
+            call(ints(taken, given), X)
+
+
+def test_a_copy_to_a_squeezed_block_lowers_where_raw_pallas_fails():
+    def body(x, o):
+        pltpu.sync_copy(x.at[pl.ds(pl.program_id(0) * 8, 8)], o)
+
+    options = dict(grid=(4,), in_specs=[ANY], out_specs=pl.BlockSpec((None, 8, 128), lambda i: (i, 0, 0)))
+    call = pl.pallas_call(body, X.reshape(4, 8, 128), **options)
+    call.lower(X, target="tpu")
+    assert_close(call.on("tpu-interpret")(X), X.reshape(4, 8, 128))
+    raw = jax.jit(raw_pallas.pallas_call(body, X.reshape(4, 8, 128), **options))
+    with _jax.detached(_jax.tpu_device(Target("tpu").tpu_chip)), pytest.raises(Exception, match="shape mismatch"):
+        raw.trace(X).lower(lowering_platforms=("tpu",))
+
+
+@pytest.mark.parametrize("whole", ["input", "output"])
+def test_an_alias_in_global_memory_may_not_be_read_behind_the_writes(whole):
+    def make(block_of):
+        def body(x, o, stage):
+            rows = pl.ds(block_of(pl.program_id(0)) * 8, 8)
+            pltpu.sync_copy(x.at[rows] if whole == "input" else x, stage)
+            stage[...] += 1
+            pltpu.sync_copy(stage, o if whole == "input" else o.at[rows])
+
+        specs = [ANY, pl.BlockSpec((8, 128), lambda i: (i, 0))][:: 1 if whole == "input" else -1]
+        options = dict(scratch_shapes=[pltpu.VMEM((8, 128), jnp.float32)], input_output_aliases={0: 0})
+        return pl.pallas_call(body, X, grid=(4,), in_specs=specs[:1], out_specs=specs[1], **options)
+
+    assert_close(make(lambda i: i)(X), X + 1)
+    with refused(pl.RaceError, "an earlier step has written `o`, its alias", "axis0=2", at="sync_copy(x"):
+        make(lambda i: 3 - i)(X)

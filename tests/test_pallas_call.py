@@ -553,3 +553,39 @@ def test_the_block_before_each_one_need_not_reach_the_tail(n):
     specs = [pl.BlockSpec((8,), lambda i: (jnp.maximum(i - 1, 0),)), own]
     call = pl.pallas_call(difference, x, grid=(pl.cdiv(n, 8),), in_specs=specs, out_specs=own)
     assert_close(call(x, x), np.diff(x, prepend=0))
+
+
+def test_an_alias_that_a_table_places_is_checked_as_it_runs():
+    specs = [Block((8, 128), lambda i, table, row=row: (table[row, i], 0)) for row in range(2)]
+    grid_spec = pltpu.PrefetchScalarGridSpec(1, (2,), specs[:1], specs[1])
+    x = numbers(32, 128)
+    call = pl.pallas_call(lambda table, x, o: copy(x, o), x, grid_spec=grid_spec, input_output_aliases={1: 0})
+    assert_close(call(np.array([[2, 3], [1, 2]], np.int32), x), x.reshape(4, 8, 128)[[0, 2, 3, 3]].reshape(32, 128))
+    with refused(pl.RaceError, "an earlier step has written `o`, its alias", "axis0=1"):
+        call(np.array([[0, 1], [1, 2]], np.int32), x)
+
+
+def test_steps_that_read_an_alias_ahead_of_its_writes_stay_in_order():
+    x, ahead = numbers(32, 128), Block((8, 128), lambda i: (i + 1, 0))
+    call = pl.pallas_call(copy, x, grid=3, in_specs=[ahead], out_specs=ROWS, input_output_aliases={0: 0})
+    text = str(jax.make_jaxpr(call.on("tpu"))(x))
+    assert "dimension_semantics=('arbitrary',)" in text
+
+
+def test_a_where_that_absent_rows_decide_does_not_spoil_the_real_ones():
+    def second_largest(x, o):
+        columns = jax.lax.broadcasted_iota(jnp.int32, x.shape, 1)
+        o[...] = jnp.where(columns == x[...].argmax(1, keepdims=True), -jnp.inf, x[...]).max(1, keepdims=True)
+
+    x, column = numbers(13, 100), Block((8, 1), lambda i: (i, 0))
+    call = pl.pallas_call(second_largest, x[:, :1], grid=2, in_specs=[ROWS], out_specs=column)
+    assert_close(call(x), np.sort(x)[:, -2:-1])
+
+
+def test_vmap_over_a_grid_size_takes_numpy_operands():
+    def cleared(blocks, x):
+        clear = lambda x, o: o.__setitem__(..., jnp.zeros_like(o))
+        return pl.pallas_call(clear, x, grid=(blocks,), in_specs=[ROWS], out_specs=ROWS, input_output_aliases={0: 0})(x)
+
+    x, blocks = numbers(2, 24, 128), np.array([1, 2], np.int32)
+    assert_close(jax.vmap(cleared)(blocks, x), x * (np.arange(24) >= 8 * blocks[:, None])[..., None])

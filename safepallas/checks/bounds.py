@@ -28,6 +28,8 @@ class Bounds(Checker):
     def __init__(self, program: Program, answers: Answers | None) -> None:
         super().__init__(program, answers)
         self.rounded: dict[tuple[Atom, int], Atom] = {}
+        self.misfits: set[tuple[Atom, int]] = set()
+        """The traced sizes of copies that may not fit, each with the room that it has."""
 
     def _report(self, question: Hashable, source: Source, describe: Any, failed: Atom, *numbers: Any) -> bool:
         """Returns whether it can fail."""
@@ -263,6 +265,31 @@ class Bounds(Checker):
     def on_multiple_of(self, op: Op, x: Atom) -> list[Atom]:
         """A false hint is reported; until then the value is rounded, so that what relies on the hint stays safe."""
         return self.copy(op, [self.rounded.pop((x, op.params["divisor"]), x)])
+
+    def on_require_size(self, op: Op, size: Atom, other: Atom) -> None:
+        room, (source, destination) = op.params["room"], op.params["names"]
+
+        def describe(where: str, taken: int, given: int) -> list[str]:
+            return [
+                f"the size of this copy from `{source}` to `{destination}` does not fit both ends.",
+                f"{where} it is {taken} in `{source}` and {given} in `{destination}`, and there is room for {room}.",
+                f"Give both ends one size, from 0 to {room}.",
+            ]
+
+        failed = self.b.any_of(self._outside(size, 0, room), self.b.apply("ne", size, other))
+        if self._report((op,), op.source, describe, failed, lambda: [size, other]):
+            self.misfits |= {(size, room), (other, room)}
+
+    def view(self, view: View) -> View:
+        """A size that does not fit is reported; until then it is cut down, so that the copy stays in its memory."""
+        view = super().view(view)
+        spans = (
+            span._replace(length=self.b.clamp(span.length, 0, span.size))
+            if span.length and span.size is not None and (span.length, span.size) in self.misfits
+            else span
+            for span in view.spans
+        )
+        return View(view.buffer, tuple(spans))
 
     def on_assert(self, op: Op, failed: Atom) -> None:
         def describe(where: str) -> list[str]:

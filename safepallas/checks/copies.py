@@ -1,14 +1,14 @@
 """Asynchronous copies: a buffer used before its wait, a copy never waited for, and a wait that can never end.
 
 A copy is taken to land at once. Each semaphore counts what has been signalled, and a shadow of each buffer names the
-semaphore of the copy in flight to or from each lane. Copies that share a semaphore may land in any order, so none is
+semaphores of the copies in flight to or from each lane. Copies that share a semaphore may land in any order, so none is
 done until its count is back to zero.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from safepallas.analysis.predicates import both
@@ -18,6 +18,11 @@ from safepallas.checks.faults import Checker, Fault, check
 from safepallas.errors import RaceError, SafetyError
 from safepallas.ir.blocks import at_end, at_visit_end, bytes_moved, place_blocks, sequential
 from safepallas.ir.program import ACCESSES, INT, Atom, Buffer, Op, Program, Space, Var, View, const, walk
+
+
+def _has_bits(semaphores: Buffer) -> bool:
+    """Whether each semaphore has a bit of a shadow. In a larger array it has a number, and the last one is kept."""
+    return math.prod(semaphores.shape) < 32
 
 
 def _everywhere(buffer: Buffer, space: Space) -> Shadow:
@@ -50,13 +55,13 @@ class _Copies(Checker):
     def _ends(self, op: Op) -> list[tuple[str, View]]:
         if op.name != "store" or len(op.views) == 1:
             return []
-        return [("to", op.view), ("from", self.program.definitions[op.inputs[1]].view)]  # type: ignore[index]
+        return [("from", self.program.definitions[op.inputs[1]].view), ("to", op.view)]  # type: ignore[index]
 
     def _ticket(self, semaphore: View) -> Atom:
-        number: Atom = const(1)
+        number: Atom = const(0)
         for dim, span in enumerate(semaphore.spans):
             number = self.b.add(number, self.b.mul(span.start, math.prod(semaphore.buffer.shape[dim + 1 :])))
-        return number
+        return self.b.apply("shift_left", const(1), number) if _has_bits(semaphore.buffer) else self.b.add(number, 1)
 
     def _clear(self, shadows: Sequence[Shadow]) -> None:
         for shadow in shadows:
@@ -82,22 +87,32 @@ class _Copies(Checker):
 
     def _let_go(self, buffer: Buffer, way: str, semaphores: Buffer) -> None:
         def describe(where: str) -> Sequence[str]:
+            leaving = "the grid moves on from a block of" if buffer in self.moving else "the kernel leaves the scope of"
             return (
-                f"the grid moves on from a block of `{buffer.name}` before the wait for a copy {way} it.",
-                f"{where} a copy on `{semaphores.name}` is still in flight, and the block's memory is then reused.",
-                "Wait in the same step, or copy through a scratch.",
+                f"{leaving} `{buffer.name}` before the wait for a copy {way} it.",
+                f"{where} a copy on `{semaphores.name}` is still in flight, and the memory is then reused.",
+                "Wait in the same step, or copy through a scratch that the whole kernel has.",
             )
 
         busy = self.b.apply("ne", self.flights[buffer, way, semaphores].load(self.lanes, View.of(buffer)), 0)
         fault = Fault(RaceError, self.starts[semaphores].source, describe)
         self.forbid((buffer, way, semaphores), fault, self.b.any(busy))
 
+    def run(self, ops: Iterable[Op]) -> None:
+        """What a region allocates must be at rest when the region ends."""
+        super().run(ops := list(ops))
+        for buffer in (op.view.buffer for op in ops if op.name == "alloc"):
+            self._settled(buffer)
+            for key in (key for key in self.flights if key[0] is buffer):
+                self._let_go(*key)
+
     def rewrite(self) -> Program:
         placed, rest = place_blocks(self)
         shadows = [*self.counts.values(), *self.flights.values()]
         self.b.when(at_end(self.b, sequential(placed), -1), partial(self._clear, shadows))
         self.run(rest)
-        self.b.when(at_end(self.b, sequential(placed), 1), lambda: [self._settled(buffer) for buffer in self.counts])  # type: ignore[func-returns-value]
+        lasting = [buffer for buffer in self.counts if buffer in placed.scratch]
+        self.b.when(at_end(self.b, sequential(placed), 1), lambda: [self._settled(buffer) for buffer in lasting])  # type: ignore[func-returns-value]
         for key in (key for key in self.flights if key[0] in self.moving):
             self.b.when(at_visit_end(self.b, placed, placed.operand_of[key[0]], 1), partial(self._let_go, *key))
         return self.result(scratch=(*placed.scratch, *(shadow.buffer for shadow in shadows)))
@@ -130,14 +145,22 @@ class _Copies(Checker):
         if op.name in ACCESSES and not is_quiet(op):
             if op.params.get("count"):
                 return self.counts[op.view.buffer].load(self.lanes, self.view(op.view))
+            ends = self._ends(op)
+            for way, view in ends[:1]:  # the source first, so that a copy onto itself is seen
+                self._depart(op, way, self.view(view), inputs[0])
             self._unless_in_flight(op, self.view(op.view), inputs[0])
-        for way, view in self._ends(op):
-            semaphore = self.view(op.views[1])
-            if shadow := self.flights.get((view.buffer, way, semaphore.buffer)):
-                shadow.store(self.lanes, self.view(view), self._ticket(semaphore), self.lanes.truth(inputs[0]))
-            if way == "to":
-                self._add(semaphore, bytes_moved(self.b, self.view(view)))
+            for way, view in ends[1:]:
+                self._depart(op, way, self.view(view), inputs[0])
+                self._add(self.view(op.views[1]), bytes_moved(self.b, self.view(view)))
         return self.copy(op, inputs)
+
+    def _depart(self, op: Op, way: str, view: View, mask: Atom) -> None:
+        semaphore = self.view(op.views[1])
+        if shadow := self.flights.get((view.buffer, way, semaphore.buffer)):
+            ticket = self._ticket(semaphore)
+            if way == "from" and _has_bits(semaphore.buffer):  # several copies may read one lane
+                ticket = self.b.apply("or", shadow.load(self.lanes, view), ticket)
+            shadow.store(self.lanes, view, ticket, self.lanes.truth(mask))
 
     def on_signal(self, op: Op, amount: Atom) -> None:
         self._add(self.view(op.view), amount)
@@ -160,7 +183,11 @@ class _Copies(Checker):
             for (_, _, semaphores), shadow in self.flights.items():
                 if semaphores is semaphore.buffer:
                     tickets = b.load(whole := View.of(shadow.buffer), quiet=True)
-                    b.store(whole, b.select(b.equal(tickets, self._ticket(semaphore)), 0, tickets), quiet=True)
+                    own = self._ticket(semaphore)
+                    if _has_bits(semaphores):
+                        b.store(whole, b.apply("and", tickets, b.apply("not", own)), quiet=True)
+                    else:
+                        b.store(whole, b.select(b.equal(tickets, own), 0, tickets), quiet=True)
 
         left = self._add(semaphore, b.sub(0, amount))
         self.forbid(op, Fault(RaceError, op.source, describe), b.less(left, 0), lambda: [amount, left])

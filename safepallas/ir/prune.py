@@ -14,6 +14,7 @@ EFFECTS = frozenset(
         "guard",
         "assert",
         "require_multiple",
+        "require_size",
         "decides",
         "print",
         "signal",

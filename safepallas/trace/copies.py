@@ -31,6 +31,22 @@ def _is_pipelined(im: Importer, eqn: Any) -> bool:
     return im.within(eqn, "copy_in", "copy_out", "wait_in", "wait_out")
 
 
+def _with_one_size(b: Builder, views: list[View], pipelined: bool) -> list[View]:
+    """Requires that each traced size is the same at both ends, and fits them. Returns ends that share it."""
+    if views[0].shape != views[1].shape or any(view.gather_shape for view in views):
+        return views
+    spans, names = [list(view.spans) for view in views], tuple(view.buffer.name for view in views)
+    for along, room in enumerate(views[0].shape):
+        dims = [view.lane_dims.index(along) for view in views]
+        lengths = [view.spans[dim].length for view, dim in zip(views, dims)]
+        whole = any(v.buffer.space is Space.GLOBAL and v.buffer.shape[dim] == room for v, dim in zip(views, dims))
+        if any(lengths) and not (pipelined and (whole or not all(lengths))):  # a pipeline rounds up to whole tiles
+            b.effect("require_size", [length or const(room) for length in lengths], room=room, names=names)
+            if all(lengths):
+                spans[1][dims[1]] = spans[1][dims[1]]._replace(length=lengths[0])
+    return [View(view.buffer, tuple(own)) for view, own in zip(views, spans)]
+
+
 def _copy_views(im: Importer, eqn: Any, leaves: Sequence[Any]) -> tuple[View, View, View]:
     """The source, destination and semaphore of a local copy. A window of traced size is as large as both allow."""
     source, destination, semaphore, sender, device = eqn.params["tree"].unflatten(leaves)
@@ -46,6 +62,7 @@ def _copy_views(im: Importer, eqn: Any, leaves: Sequence[Any]) -> tuple[View, Vi
         return View(view.buffer, tuple(spans))
 
     views = [fitted(*views), fitted(*views[::-1])]
+    views = _with_one_size(im.b, views, _is_pipelined(im, eqn))
     if _is_pipelined(im, eqn):  # its last copy runs on to the end of a tile, so every size counts as traced
         sized = lambda span: span._replace(length=span.length or const(span.size)) if span.size else span
         views = [View(v.buffer, tuple(map(sized, v.spans))) if v.buffer.space is Space.GLOBAL else v for v in views]
