@@ -195,6 +195,44 @@ def test_the_width_is_not_a_count(run, term):
     assert_close(run(term, numbers(16)), term(numbers(16)))
 
 
+@both_ways_in
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x: jnp.cov(x[...]),
+        lambda x: jax.scipy.stats.sem(x[...]),
+        lambda x: jax.nn.logmeanexp(x[...]),
+        lambda x: jax.grad(lambda v: jnp.mean(v**2))(x[...]).sum(),
+        lambda x: jax.grad(lambda v: jnp.mean(v**2) * v.max())(x[...]).sum(),
+        lambda x: jax.grad(jnp.var)(x[...]).max(),
+    ],
+)
+def test_jax_may_not_take_the_width_for_a_count(run, term):
+    with refused(sp.PaddingError, "width is not a count", "Write it as a sum", at="lambda x"):
+        run(term)
+
+
+@both_ways_in
+def test_the_gradient_of_a_sum_may_not_be_added_up_over_the_padding(run):
+    with refused(sp.PaddingError, "gradient of this sum", "`jnp.where(ref.mask, x, 0)`", at="lambda bias"):
+        run(lambda x: jax.grad(lambda bias: (x[...] + bias).sum() ** 2)(0.0))
+    assert_close(run(lambda x: jax.grad(lambda scale: (x[...] * scale).sum() ** 2)(1.0), X[:5]), 2 * X[:5].sum() ** 2)
+
+
+def test_the_gradient_of_a_masked_sum_counts_the_real_lanes():
+    term = lambda x: jax.grad(lambda bias: jnp.where(x.mask, x[...] + bias, 0).sum() ** 2)(0.0)
+    assert_close(typed(term, X[:5]), 2 * X[:5].sum() * 5)
+
+
+def test_the_gradient_of_a_mean_along_a_whole_axis_is_fine():
+    @sp.safe_kernel(block={"M": 4})
+    def kernel(x: Float[In, "M N"], o: Float[Out, "M N"]):
+        o[...] = jax.grad(lambda v: v.var(1).sum())(x[...])
+
+    x = numbers(6, 7)
+    assert_close(kernel(x), 2 * (x - x.mean(1, keepdims=True)) / 7)
+
+
 def test_a_partition_takes_the_width_for_a_count():
     with refused(sp.PaddingError, "a partition", "`x`", "`jnp.sort`", at="jnp.partition"):
         typed(lambda x: jnp.partition(x[...], 2).sum())

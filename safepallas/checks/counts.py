@@ -6,9 +6,10 @@ import math
 from collections.abc import Mapping
 
 from safepallas.errors import PaddingError, SafetyError
+from safepallas.ir.dims import ELEMENTWISE, signature
 from safepallas.ir.numerics import is_float
 from safepallas.ir.program import Atom, Const, Op, Program, Var, walk
-from safepallas.masking.facts import Facts
+from safepallas.masking.facts import Facts, union
 
 _UNLIKELY = 16
 """From this width up, a literal that equals the width is taken for it, even if it does not change with the block."""
@@ -51,6 +52,8 @@ def _counted_width(program: Program, op: Op, facts: Mapping[Var, Facts]) -> str 
         return f"This stores {op.inputs[1].value}, which comes from the block's width."  # type: ignore[union-attr]
     if len(op.inputs) != 2 or op.params.get("mean") or op.name not in ("add", "sub", "mul", "div", "pow"):
         return None
+    if op.params.get("by_size") and of(op.inputs[1]).uniform and (widths := of(op.inputs[0]).widths):
+        return f"This function of JAX takes all {max(widths)} lanes of the block for its number of samples."
     for number, (x, other) in enumerate((op.inputs, op.inputs[::-1])):
         width = _scales_by(op, number, of(other).widths)
         if width and (
@@ -87,14 +90,67 @@ def _is_stored(program: Program, op: Op) -> bool:
     return False
 
 
+def _short_shares(program: Program, facts: Mapping[Var, Facts]) -> set[Op]:
+    """The gradients of means that are spread over an axis along which they go on to meet absent lanes."""
+    shares: dict[Atom, set[tuple[Op, int]]] = {}
+    found = set()
+    for op in walk(program.body):
+        if op.name == "share" and op.params["divided"]:
+            shares[op.output] = {(op, dim) for dim in op.params["axes"]}
+        elif op.outputs and not op.views and not op.regions and any(x in shares for x in op.inputs):
+            dims = signature(op)
+            held = {(one, labels[dim]) for x, labels in zip(op.inputs, dims.inputs) for one, dim in shares.get(x, ())}
+            short = {
+                labels[dim]
+                for x, labels in zip(op.inputs, dims.inputs)
+                if isinstance(x, Var) and x in facts
+                for dim in union(facts[x].extents)
+            }
+            held = {(one, label) for one, label in held if label is not None}
+            found |= {one for one, label in held if label in short}
+            shares[op.output] = {(one, dims.output.index(label)) for one, label in held if label in dims.output}
+    return found
+
+
+def _counted_shares(program: Program) -> set[Op]:
+    """The gradients of sums that are added up again along a ragged axis, before anything says which lanes are real."""
+    widths = ragged_widths(program) - _other_sizes(program)
+    shares: dict[Atom, set[tuple[Op, int]]] = {}
+    found = set()
+
+    def is_flat(x: Atom, dim: int) -> bool:
+        origin = program.definitions.get(x)  # type: ignore[arg-type]
+        if origin and origin.name == "broadcast":
+            return dim not in origin.params["dims"] or origin.inputs[0].shape[origin.params["dims"].index(dim)] == 1
+        return isinstance(x, Const) or any(dim == own for _, own in shares.get(x, ()))
+
+    for op in walk(program.body):
+        held = {pair for x in op.inputs for pair in shares.get(x, ())}
+        if op.name == "share" and not op.params["divided"]:
+            shares[op.output] = {(op, dim) for dim in op.params["axes"] if op.output.shape[dim] in widths}
+        elif held and op.name in ELEMENTWISE:
+            shares[op.output] = {(one, dim) for one, dim in held if all(is_flat(x, dim) for x in op.inputs)}
+        elif held and op.name in ("reduce", "cumulate") and op.params["kind"] == "sum":
+            found |= {one for one, dim in held if dim in op.params.get("axes", [op.params.get("axis")])}
+    return found
+
+
 def check_counts(program: Program, facts: Mapping[Var, Facts], errors: list[SafetyError]) -> None:
-    for op in walk(program.body) if ragged_widths(program) else ():
-        if detail := _counted_width(program, op, facts):
+    if not ragged_widths(program):
+        return
+    gradients = dict.fromkeys(_short_shares(program, facts), "The gradient of a mean divides by the block's width.")
+    gradients |= dict.fromkeys(_counted_shares(program), "The gradient of this sum is added up over every lane.")
+    for op in walk(program.body):
+        if detail := gradients.get(op) or _counted_width(program, op, facts):
             remedy = (
                 "Use `jnp.mean`, or count with `valid_shape` or `sp.size(axis)`."
                 if program.typed
                 else "Use `jnp.mean`, or the array's own size; a typed kernel has `valid_shape`."
             )
+            if op in gradients and not op.params["divided"]:
+                remedy = "Sum a `where` that replaces the padding, as in `jnp.where(ref.mask, x, 0)`."
+            elif op in gradients or op.params.get("by_size"):
+                remedy = "Write it as a sum, divided by `valid_shape` in a typed kernel or by the array's own size."
             errors.append(
                 PaddingError(
                     "the block's width is not a count: at the edge, some of its lanes are absent.",

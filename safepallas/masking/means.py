@@ -45,6 +45,10 @@ class Means(Moving):
         averaged = union(frozenset(values_of(part)) for part in parts_of(count.present) if dims_of(part))
         return self.elementwise(op, (x, divisor), given, widths=frozenset(), averaged=averaged)
 
+    def on_share(self, op: Op, x: Atom) -> Atom:
+        self.facts[op.output] = self.of(op.inputs[0])
+        return x
+
     def _real_count(self, divisor: Const, count: Count) -> Atom:
         if count.over_fill and self.program.typed:
             self.refuse(

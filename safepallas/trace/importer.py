@@ -32,6 +32,8 @@ class Importer:
         """Where captured arrays live: scalar memory, for those that place blocks."""
         self.equations: Sequence[Any] = ()
         """Those of the jaxpr being imported."""
+        self.shares: set[int] = set()
+        """The broadcasts that spread the gradient of a mean over its lanes, by the id of the equation."""
         self._used: set[int] = set()
         self._folded: dict[int, Const] = {}
         """The constants that were computed from traced values, as `i - i` is, by the id of the object."""

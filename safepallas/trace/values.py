@@ -49,6 +49,20 @@ def foreign(im: Importer, eqn: Any, *inputs: Atom) -> list[Atom]:
     return _emit(im, eqn, name if known else f"`{name}`", inputs, primitive=eqn.primitive, **eqn.params)
 
 
+_MEANS = ("mean", "_mean", "_var", "average", "_average")
+
+
+def _spreading(im: Importer, eqn: Any) -> Any:
+    """In a mean's gradient the division comes first. Returns the broadcast that then gives each lane its share."""
+    value = eqn.outvars[0]
+    for other in im.equations:
+        if other.invars and other.invars[0] is value and im.within(other, *_MEANS):
+            if other.primitive.name == "broadcast_in_dim":
+                return other
+            value = other.outvars[0] if other.primitive.name in ("reduce_sum", "reshape", "squeeze") else value
+    return None
+
+
 @rule(*ELEMENTWISE, "add_any")
 def _elementwise(im: Importer, eqn: Any, *inputs: Atom) -> list[Atom]:
     name, out = eqn.primitive.name.removesuffix("_any"), eqn.outvars[0].aval
@@ -59,8 +73,12 @@ def _elementwise(im: Importer, eqn: Any, *inputs: Atom) -> list[Atom]:
         params = {}
     if name == "mul":
         inputs = tuple(im.b.convert(x, out.dtype) for x in inputs)
-    if name == "div" and im.within(eqn, "mean", "_mean", "_var", "average", "_average"):
+    if name == "div" and im.within(eqn, *_MEANS) and not im.within(eqn, "sem"):
         params = {"mean": True}
+        if isinstance(inputs[1], Const) and (spread := _spreading(im, eqn)):
+            im.shares.add(id(spread))
+    elif name in ("div", "sub") and im.within(eqn, "cov", "logmeanexp", "sem") and not im.within(eqn, "corrcoef"):
+        params = {"by_size": True}
     return _emit(im, eqn, name, (im.b.broadcast(x, _shape(eqn)) for x in inputs), **params)
 
 
@@ -110,7 +128,13 @@ def _iota(im: Importer, eqn: Any) -> Atom:
 @rule("broadcast_in_dim", "broadcast_to")
 def _broadcast(im: Importer, eqn: Any, x: Atom) -> Atom:
     dims = eqn.params.get("broadcast_dimensions")
-    return im.b.broadcast(x, _shape(eqn), dims and _ints(dims))
+    wide = im.b.broadcast(x, _shape(eqn), dims and _ints(dims))
+    of_mean = id(eqn) in im.shares
+    im.shares.discard(id(eqn))
+    axes = tuple(dim for dim, size in enumerate(wide.shape) if dims is not None and dim not in dims and size > 1)
+    # A sum itself never widens a value, so a broadcast that comes from one is its gradient.
+    of_sum = axes and isinstance(x, Var) and im.within(eqn, "sum", "_reduce_sum") and not im.within(eqn, "_where")
+    return im.b.apply("share", wide, axes=axes, divided=of_mean) if axes and (of_mean or of_sum) else wide
 
 
 @rule("reshape")
