@@ -589,3 +589,16 @@ def test_vmap_over_a_grid_size_takes_numpy_operands():
 
     x, blocks = numbers(2, 24, 128), np.array([1, 2], np.int32)
     assert_close(jax.vmap(cleared)(blocks, x), x * (np.arange(24) >= 8 * blocks[:, None])[..., None])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_integers_times_a_mask_are_zero_in_the_padding(target):
+    def zero_padded(x, o, top):
+        o[...] = x[...] * (lax.broadcasted_iota(I32, (8, 1), 0) + 8 * pl.program_id(0) < 21)
+        top[...] = jnp.broadcast_to(o[...].max(0), top.shape)
+
+    x, out = numbers(21, 128, dtype=np.int32), Shape((24, 128), I32)
+    got = pl.pallas_call(zero_padded, [out, out], grid=(3,), in_specs=[ROWS], out_specs=[ROWS, ROWS]).on(target)(x)
+    wanted = np.pad(x, [(0, 3), (0, 0)])
+    assert_close(got[0], wanted)
+    assert_close(got[1], wanted.reshape(3, 8, 128).max(1).repeat(8, 0))

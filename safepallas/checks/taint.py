@@ -19,6 +19,7 @@ from safepallas.checks.faults import Checker, Fault, check
 from safepallas.errors import SafetyError
 from safepallas.ir.blocks import at_end, at_visit_end, block_start, place_blocks, sequential
 from safepallas.ir.dims import ELEMENTWISE, MOVES, is_plain_scatter, signature
+from safepallas.ir.numerics import is_int
 from safepallas.ir.program import (
     BOOL,
     WRITES,
@@ -259,12 +260,22 @@ class Taint(Checker):
             self.taint.update(dict.fromkeys(op.outputs, p))
         return self.copy(op, inputs)
 
+    def _multiplier(self, x: Atom) -> Predicate:
+        """Where a factor may be other than 0. Only one that was made from a mask says."""
+        if x.dtype == BOOL:
+            return self.lanes.truth(x)
+        op = self.b.definitions.get(x)  # type: ignore[arg-type]
+        if op and op.name == "broadcast":
+            return self.lanes.relabel(self._multiplier(op.inputs[0]), signature(op).dim_map(0), x.shape)
+        return self._multiplier(op.inputs[0]) if op and op.name == "convert" else True
+
     def _flow(self, op: Op, given: list[Predicate]) -> Predicate:
         lanes, shape = self.lanes, op.output.shape
         if op.name == "select":
             return either(given[0], choose(lanes.truth(op.inputs[0]), given[1], given[2]))
-        if op.name in ("and", "or") and op.output.dtype == BOOL:  # a clean operand may settle the result alone
-            open_ = [lanes.truth(x) if op.name == "and" else negation(lanes.truth(x)) for x in op.inputs]
+        # A clean operand may settle the result alone. A float's 0 does not, since padding may be NaN.
+        if (op.name in ("and", "or") and op.output.dtype == BOOL) or (op.name == "mul" and is_int(op.output.dtype)):
+            open_ = [negation(lanes.truth(x)) if op.name == "or" else self._multiplier(x) for x in op.inputs]
             return either(both(*given), both(given[0], open_[1]), both(given[1], open_[0]))
         if op.name in ELEMENTWISE:
             return given[0] if op.name == "mark" else either(*given)
