@@ -10,7 +10,7 @@ import gc
 import sys
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import NamedTuple
 from unittest import mock
 
@@ -33,6 +33,8 @@ SIZES = {"tiny": 0, "usual": 300_000, "10x": 3_000_000}
 RUNS = (("tiny", 1), ("usual", 1 / 8), ("usual", 8), ("usual", 1), ("10x", 1))
 """Each size, and what its block is scaled by."""
 WAYS = "plain", "`jit`", "`vmap`", "`sp.pallas_call`", "`interpret=True`"
+GOALS = 1, 1, 1, 1.5, 15, 3
+"""For each ratio of the summary."""
 KERNELS = {name: (case.kernel, case.arguments(case.sizes("ragged")), {}) for name, case in CASES.items()}
 KERNELS |= {f"gallery {name}": (case.kernel, case.arguments, case.statics) for name, case in GALLERY.items()}
 
@@ -106,10 +108,13 @@ def summarize(results):
     ratios["first call of `jit` / `interpret=True`"] = {key: r.first[1] / r.first[-1] for key, r in results.items()}
     ratios["10x / usual, under `jit`"] = growth
     ratios["peak memory / arrays, at 10x"] = {key: r.memory for key, r in results.items() if key[1] == "10x"}
-    header("Ratio", "geometric mean", "worst", "where")
-    for title, found in ratios.items():
-        worst = max(found, key=found.get)
-        row(title, geometric_mean(found.values()), found[worst], ", ".join(worst))
+    header("Ratio", "geometric mean", "worst", "where", "goal", "rows that miss it")
+    for (title, found), goal in zip(ratios.items(), GOALS, strict=True):
+        worst, missed = max(found, key=found.get), sum(ratio > goal for ratio in found.values())
+        row(title, geometric_mean(found.values()), found[worst], ", ".join(worst), goal, f"{missed} of {len(found)}")
+    extra = [1e6 * (r.later[0] - r.later[1]) for (_, size, _), r in results.items() if size == "tiny"]
+    header("Plain call less `jit` on tiny shapes, microseconds: median", "worst")
+    row(median(extra), max(extra))
 
 
 def main():

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
 from safepallas.analysis.lanes import Lanes
 from safepallas.analysis.linear import Linear
 from safepallas.ir.builder import Builder
-from safepallas.ir.program import Atom, Axis, BlockDim, Buffer, Const, Operand, View
+from safepallas.ir.program import Atom, BlockDim, Buffer, Const, Operand, View
 from safepallas.ir.prune import needed
 from safepallas.refs import Edge
 from safepallas.typed.placement import Position
@@ -29,22 +28,22 @@ def _unwrapped(b: Builder, x: Atom) -> Linear:
     return Linear.of(x)
 
 
-def block_at(b: Builder, axes: Sequence[Axis], position: Position, start: Atom) -> BlockDim:
+def block_at(lanes: Lanes, position: Position, start: Atom) -> BlockDim:
     """The block. With no steps to run, any that exists will do."""
-    block = _block(b, axes, position, start)
+    b, block = lanes.b, _block(lanes, position, start)
     first = -((block.offset + block.size - 1) // block.unit)
     last = max(first, (position.length - 1 - block.offset) // block.unit)
-    least, most = Lanes(b, axes).scalars.range(block.index)
+    least, most = lanes.scalars.range(block.index)
     if position.live is None or first <= least <= most <= last:
         return block
     return replace(block, index=b.select(position.live, block.index, b.clamp(block.index, first, last)))
 
 
-def _block(b: Builder, axes: Sequence[Axis], position: Position, start: Atom) -> BlockDim:
+def _block(lanes: Lanes, position: Position, start: Atom) -> BlockDim:
     if position.kind != "window":
         size = position.size if position.kind == "block" else 1
         return BlockDim(size, start, size or 1, squeezed=position.kind == "element", axis=position.axis)
-    lanes, size = Lanes(b, axes), position.size
+    b, size = lanes.b, position.size
     form = _unwrapped(b, start)
     if lanes.scalars.divisor(start) % size == 0 and any(factor % size for factor in form.terms.values()):
         return BlockDim(size, b.apply("div", start, size), size, axis=position.axis)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from safepallas import _jax
+from safepallas.analysis.lanes import Lanes
 from safepallas.body import Standing, standing_in
 from safepallas.errors import RefTypeError, SafetyError, TargetError
 from safepallas.ir.blocks import at_end, at_visit_end, sequential
@@ -99,11 +100,12 @@ class Building:
         if any(position.kind == "list" for position in positions):
             whole = replace(whole, buffer=self._buffer(ref, (1 if p.kind == "list" else p.size for p in kept)))
             self.buffers[ref.name] = replace(buffer, space=Space.REGISTER)
+        lanes = Lanes(self.b, self.axes)
         return [
             replace(
                 whole,
                 buffer=replace(whole.buffer) if whole.buffer is not buffer else buffer,
-                block=tuple(map(partial(block_at, self.b, self.axes), positions, starts)),
+                block=tuple(map(partial(block_at, lanes), positions, starts)),
             )
             for starts in product(*(position.starts for position in positions))
         ]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from safepallas.backends import NO_FAULT
 from safepallas.backends.cpu.windows import FLUSH, Extent, hostile, read, write
 from safepallas.backends.emitter import Array, Emitter
 from safepallas.backends.supplied.reductions import arg_reduce
@@ -17,15 +18,9 @@ from safepallas.ir import numerics
 from safepallas.ir.program import BOOL, INT, Buffer, Op, Space, View, is_const, walk
 
 RECORD = Buffer("the fault record", (), INT, Space.SCALAR)
-CODE = Buffer("the record's code", (), INT, Space.SCALAR)
-"""A copy of the record's first number. With it the checks of a body fuse into one loop, which compiles faster."""
 RANDOM_STATE = Buffer("the generator's state", (), INT, Space.SCALAR)
 PRINTED = Buffer("the number of prints", (), INT, Space.SCALAR)
-_STATE = {
-    "check": (RECORD, CODE),
-    **dict.fromkeys(("prng_seed", "prng_bits"), (RANDOM_STATE,)),
-    **dict.fromkeys(("print", "effect"), (PRINTED,)),
-}
+_STATE = {"check": RECORD, "prng_seed": RANDOM_STATE, "prng_bits": RANDOM_STATE, "print": PRINTED, "effect": PRINTED}
 _SCATTERS = {"sum": "add", "max": "max", "min": "min"}
 
 
@@ -34,9 +29,18 @@ class Body(Emitter):
         super().__init__()
         self.placed: dict[Buffer, tuple[Array, list[Extent]]] = {}
         """For a block that is only read: its array, and where it lies there. Each load reads the array itself."""
+        self._checks: list[tuple[Array, Sequence[Array]]] = []
+        """Those of the current region so far: whether each failed, and its record."""
+
+    def run(self, ops: Sequence[Op]) -> None:
+        outer, self._checks = self._checks, []
+        super().run(ops)
+        if self._checks:
+            self._record_first_fault()
+        self._checks = outer
 
     def changed_by(self, ops: Sequence[Op]) -> list[Buffer]:
-        state = dict.fromkeys(buffer for op in walk(ops) for buffer in _STATE.get(op.name, ()))
+        state = dict.fromkeys(_STATE[op.name] for op in walk(ops) if op.name in _STATE)
         return [*super().changed_by(ops), *(buffer for buffer in state if buffer in self.held)]
 
     def on_arg_reduce(self, op: Op, x: Array) -> Array:
@@ -165,10 +169,15 @@ class Body(Emitter):
     # Effects
 
     def on_check(self, op: Op, failed: Array, *record: Array) -> None:
-        first, shape = failed & (record[0] < self.held[CODE]), (len(record),)
-        numbers = lax.select_n(lax.iota(INT, len(record)), *(lax.broadcast(x, shape) for x in record))
-        self.held[RECORD] = jnp.where(first, numbers, self.held[RECORD])
-        self.held[CODE] = jnp.where(first, record[0], self.held[CODE])
+        self._checks.append((failed, record))
+
+    def _record_first_fault(self) -> None:
+        """One update for a whole region. XLA takes quadratic time to compile a chain of them."""
+        old = self.held[RECORD]
+        first = [np.int32(NO_FAULT)] * len(old)
+        for failed, record in sorted(self._checks, key=lambda check: -check[1][0]):
+            first = [y if x is y else lax.select(failed, y, x) for x, y in zip(first, record)]
+        self.held[RECORD] = jnp.where(first[0] < old[0], jnp.stack(first), old)
 
     def on_signal(self, op: Op, amount: Array) -> None:
         """Copies land at once here, and the check for them does the counting."""

@@ -14,7 +14,7 @@ from jax import lax
 from safepallas.analysis.scalars import Scalars
 from safepallas.backends import NO_FAULT, record_length
 from safepallas.backends.cpu.batches import choose_batches
-from safepallas.backends.cpu.body import CODE, PRINTED, RANDOM_STATE, RECORD
+from safepallas.backends.cpu.body import PRINTED, RANDOM_STATE, RECORD
 from safepallas.backends.cpu.lockstep import Lockstep
 from safepallas.backends.cpu.phases import Phases, split
 from safepallas.backends.cpu.tiling import Tiling
@@ -44,7 +44,6 @@ class Runtime(Lockstep):
         self.held |= {ledger: jnp.zeros(ledger.shape, ledger.dtype) for ledger in program.ledgers}
         if length := record_length(program):
             self.held[RECORD] = self._for_each(jnp.full(length, NO_FAULT, INT))
-            self.held[CODE] = self._for_each(np.int32(NO_FAULT))
         if names & {"prng_bits", "prng_seed"}:
             self.held[RANDOM_STATE] = jnp.zeros(2, np.uint32)
         if names & {"print", "effect"}:
@@ -53,7 +52,6 @@ class Runtime(Lockstep):
         self._level(0)
         if length and self.batches:
             self.held[RECORD] = _first_fault(self.held[RECORD].reshape(-1, length), len(program.axes))
-            self.held[CODE] = self.held[RECORD][0]
         self.batched = ()
         self.run(program.epilogue)
         outputs = [self.tilings[o.buffer].result(self.held[self.tilings[o.buffer].key]) for o in program.outputs]
