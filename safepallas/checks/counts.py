@@ -9,25 +9,11 @@ from safepallas.errors import PaddingError, SafetyError
 from safepallas.ir.dims import ELEMENTWISE, signature
 from safepallas.ir.numerics import is_float
 from safepallas.ir.program import Atom, Const, Op, Program, Var, walk
+from safepallas.ir.widths import other_sizes, ragged_widths
 from safepallas.masking.facts import Facts, union
 
 _UNLIKELY = 16
 """From this width up, a literal that equals the width is taken for it, even if it does not change with the block."""
-
-
-def ragged_widths(program: Program) -> set[int]:
-    return {
-        block.size
-        for o in program.operands
-        for block, size in zip(o.block, o.shape)
-        if block.size and size % block.size
-    }
-
-
-def _other_sizes(program: Program) -> set[int]:
-    """The sizes that are real counts: of arrays, and of blocks that divide theirs."""
-    dims = [(block.size, size) for o in program.operands for block, size in zip(o.block, o.shape)]
-    return {size for _, size in dims} | {width for width, size in dims if width and not size % width}
 
 
 def _scales_by(op: Op, number: int, widths: frozenset[int]) -> int | None:
@@ -44,7 +30,7 @@ def _counted_width(program: Program, op: Op, facts: Mapping[Var, Facts]) -> str 
         return facts.get(x, Facts())  # type: ignore[arg-type]
 
     moving = op.params.get("moves_with", {})  # set by a typed kernel's second trace
-    plain = set() if program.typed else ragged_widths(program) - _other_sizes(program)
+    plain = set() if program.typed else ragged_widths(program) - other_sizes(program)
     if op.name == "reduce" and op.params["kind"] == "sum" and isinstance(x := op.inputs[0], Const) and x.value:
         width = next((x.shape[dim] for dim in op.params["axes"] if dim in moving or x.shape[dim] in plain), None)
         return width and f"This sums a constant over all {width} lanes of the block."  # type: ignore[return-value]
@@ -57,7 +43,7 @@ def _counted_width(program: Program, op: Op, facts: Mapping[Var, Facts]) -> str 
     for number, (x, other) in enumerate((op.inputs, op.inputs[::-1])):
         width = _scales_by(op, number, of(other).widths)
         if width and (
-            number in moving or not program.typed or (width >= _UNLIKELY and width not in _other_sizes(program))
+            number in moving or not program.typed or (width >= _UNLIKELY and width not in other_sizes(program))
         ):
             return f"This divides a sum of the real lanes by {width}."
         if not isinstance(x, Const) or of(other).uniform:
@@ -114,7 +100,7 @@ def _short_shares(program: Program, facts: Mapping[Var, Facts]) -> set[Op]:
 
 def _counted_shares(program: Program) -> set[Op]:
     """The gradients of sums that are added up again along a ragged axis, before anything says which lanes are real."""
-    widths = ragged_widths(program) - _other_sizes(program)
+    widths = ragged_widths(program) - other_sizes(program)
     shares: dict[Atom, set[tuple[Op, int]]] = {}
     found = set()
 

@@ -36,7 +36,7 @@ ELEMENTWISE = frozenset(numerics.ELEMENTWISE) | frozenset(
     nextafter one_minus_square philox2x32 philox4x32 polygamma polynomial population_count pow random_gamma_grad real
     reciprocal reduce_precision regularized_incomplete_beta round rsqrt sin sinh sinpi sqrt square stochastic_round
     tan tanh tanpi threefry2x32 threefry4x32 zeta
-    fill mark absent_unless edge_mask share
+    fill mark absent_unless edge_mask share absent_like sized capped
     """.split()  # noqa: SIM905
 )
 MOVES = frozenset({"broadcast", "reshape", "transpose", "slice", "concatenate", "flip", "pad", "roll"})

@@ -118,7 +118,7 @@ class Combining(Means):
         """One operand of a contraction as its result sees it, along the dimensions that both operands keep."""
         x, batch, kept = op.inputs[side], set(op.params["dimension_numbers"][1][side]), signature(op).dim_map(side)
         facts = self.of(x)
-        short = {along: p for along, p in facts.extents.items() if along and along <= batch}
+        short = {along: p for along, p in facts.extents.items() if along <= batch}
         found = self._remaining(short, kept, x.shape, op.output.shape)
         dims = frozenset(kept[dim] for dim in facts.data_dims & batch)
         return replace(facts, extents=found, data=facts.data is not False and real(found), data_dims=dims)

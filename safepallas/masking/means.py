@@ -9,10 +9,10 @@ from dataclasses import replace
 from safepallas.analysis.predicates import Predicate, dims_of, parts_of, prefix_dim, values_of
 from safepallas.ir.program import INT, Atom, Const, Op, Shape, Var, const
 from safepallas.masking.facts import Count, Extents, Facts, real, union
-from safepallas.masking.moving import Moving
+from safepallas.masking.sizes import Sizes
 
 
-class Means(Moving):
+class Means(Sizes):
     def count(self, found: Extents, shape: Shape, axes: Sequence[int]) -> Atom:
         """How many lanes along `axes` are real, as an array without those dimensions."""
         b, lengths = self.b, {dim: p for p in found.values() if (dim := prefix_dim(p)) in axes and dim is not None}

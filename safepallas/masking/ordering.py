@@ -64,6 +64,7 @@ class Ordering(Combining):
         given, axis, flipped = [self.of(x) for x in op.inputs], op.params["axis"], op.params["flipped"]
         origins = union(one.origins for one in given)
         facts = replace(given[0], extents=meet(*(one.extents for one in given)), origins=origins)
+        operands = (self.lost_together(operands[0], given), *operands[1:])
         if (present := real(shortening(facts.extents, [axis]))) is True:
             return self._ranked(op, self.copy(op, operands), facts, False)
         if op.params["quantile"]:
@@ -72,7 +73,6 @@ class Ordering(Combining):
                 "lanes.",
                 "Keep the axis whole, or sort and index with `valid_shape`; `jnp.mean` counts real lanes by itself.",
             )
-        operands = (self.lost_together(operands[0], given), *operands[1:])
         return self._ranked(op, self._sorted(operands, present, axis, op.params["keys"], flipped), facts, flipped)
 
     def on_top_k(self, op: Op, x: Atom) -> list[Atom]:

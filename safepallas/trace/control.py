@@ -12,6 +12,7 @@ from jax.extend.core import Literal
 from safepallas import _jax
 from safepallas.ir.numerics import is_int
 from safepallas.ir.program import BOOL, INT, Atom, Op, Span, View, const
+from safepallas.trace import composites
 from safepallas.trace.memory import Unsupported
 from safepallas.trace.values import rule
 
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 @rule("jit", "closed_call", "core_call", "remat2", "checkpoint", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
 @rule("composite", "xla_metadata_call")
 def _call(im: Importer, eqn: Any, *inputs: Any) -> list[Any]:
-    return im.inline(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], inputs, eqn.params.get("name"))
+    jaxpr = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+    return composites.call(im, jaxpr, inputs, eqn.params.get("name"))
 
 
 @rule("call_hi_primitive")
@@ -131,11 +133,20 @@ def _while(im: Importer, eqn: Any, *inputs: Any) -> list[Atom]:
     b, test, body = im.b, eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
     tested, consts = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
     test_consts, body_consts, values = inputs[:tested], inputs[tested : tested + consts], inputs[tested + consts :]
+    lanes = getattr(test, "jaxpr", test).outvars[0].aval.ndim
     limit = _counts_up(test, body, consts, [*test_consts, *values])
     carries = _Carries(im, body, consts, values, counted=limit is not None)
 
+    def holds(now: Sequence[Atom]) -> Atom:
+        return im.inline(test, [*test_consts, *now])[0]
+
     def iterate(index: Atom | None = None) -> None:
-        carries.store(im.inline(body, [*body_consts, *carries.load(index)]))
+        old = carries.load(index)
+        new = im.inline(body, [*body_consts, *old])
+        if lanes:  # under `vmap`, the lanes that have finished keep their carries
+            active = holds(old)
+            new = [b.select(b.broadcast(active, x.shape, range(lanes)), y, x) for x, y in zip(old, new)]
+        carries.store(new)
 
     if limit is not None:
         count = b.convert(b.sub(b.apply("max", limit, values[0]), values[0]), INT)
@@ -145,7 +156,8 @@ def _while(im: Importer, eqn: Any, *inputs: Any) -> list[Atom]:
     going = im.b.register("a loop's condition", const(True, BOOL))
 
     def decide() -> None:
-        [condition] = im.inline(test, [*test_consts, *carries.load()])
+        condition = holds(carries.load())
+        condition = b.reduce("or", condition, range(lanes)) if lanes else condition
         b.effect("decides", [condition])
         b.store(going, condition)
 

@@ -12,6 +12,7 @@ import numpy as np
 from safepallas.ir import numerics
 from safepallas.ir.dims import ELEMENTWISE
 from safepallas.ir.program import BOOL, INT, Atom, Buffer, Const, Op, Space, Span, Var, View
+from safepallas.trace import composites
 
 if TYPE_CHECKING:
     from safepallas.trace.importer import Importer
@@ -47,6 +48,11 @@ def foreign(im: Importer, eqn: Any, *inputs: Atom) -> list[Atom]:
     name = eqn.primitive.name
     known = name in ("gather", "bitcast") or name.startswith("scatter")
     return _emit(im, eqn, name if known else f"`{name}`", inputs, primitive=eqn.primitive, **eqn.params)
+
+
+@rule("scatter")
+def _scatter(im: Importer, eqn: Any, *inputs: Atom) -> Atom:
+    return composites.scattered(im, eqn, foreign(im, eqn, *inputs)[0], inputs[0])
 
 
 _MEANS = ("mean", "_mean", "_var", "average", "_average")
@@ -138,9 +144,10 @@ def _broadcast(im: Importer, eqn: Any, x: Atom) -> Atom:
 
 
 @rule("reshape")
-def _reshape(im: Importer, eqn: Any, x: Atom) -> list[Atom]:
+def _reshape(im: Importer, eqn: Any, x: Atom) -> Atom:
     order = eqn.params["dimensions"]
-    return _emit(im, eqn, "reshape", [x if order is None else im.b.transpose(x, _ints(order))], merges=True)
+    [out] = _emit(im, eqn, "reshape", [x if order is None else im.b.transpose(x, _ints(order))], merges=True)
+    return composites.reshaped(im, eqn, out, x)
 
 
 @rule("squeeze")

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from safepallas.checks.counts import ragged_widths
 from safepallas.ir.program import Const, Op, Program, walk
+from safepallas.ir.widths import ragged_widths
 
 
 def _resembles(x: float, width: int) -> bool:
@@ -19,12 +19,15 @@ def _resembles(x: float, width: int) -> bool:
 
 
 def _is_suspect(op: Op, widths: set[int]) -> bool:
+    if op.params.get("if_width"):
+        return op.output.shape[-1] in widths
     constants = [x for x in op.inputs[op.name == "store" :] if isinstance(x, Const) and x.dtype.kind not in "bc"]
     if op.name == "reduce":
         return op.params["kind"] == "sum" and bool(constants)
     if (
         op.name not in ("add", "sub", "mul", "div", "pow", "store")
         or op.params.get("mean")
+        or op.params.get("capped")
         or (not op.inputs[-1].shape + op.inputs[0].shape and op.name == "mul" and op.output.dtype.kind == "i")
     ):
         return False
@@ -34,6 +37,8 @@ def _is_suspect(op: Op, widths: set[int]) -> bool:
 
 def _moved(op: Op, other: Op) -> frozenset[int]:
     """The inputs whose constant differs between the two traces; for a reduction, the dimensions whose size does."""
+    if op.params.get("if_width"):  # the mark is made only where the size equals the width, so it did both times
+        return frozenset({0} if op.output.shape[-1] != other.output.shape[-1] else ())
     if op.name == "reduce":
         return frozenset(
             dim for dim, sizes in enumerate(zip(op.inputs[0].shape, other.inputs[0].shape)) if len(set(sizes)) > 1
