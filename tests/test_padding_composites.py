@@ -43,9 +43,12 @@ TERMS = {
     "diag above": lambda xp, v: xp.exp(xp.diag(v, 2)).sum(),
     "diag below": lambda xp, v: xp.exp(xp.diag(v, -1)).sum(),
     "diagflat": lambda xp, v: xp.diagflat(v).mean(),
+    "diagflat above": lambda xp, v: xp.exp(xp.diagflat(v, 2)).sum(),
+    "diagflat below": lambda xp, v: xp.exp(xp.diagflat(v, -1)).sum(),
     "increasing powers": lambda xp, v: xp.vander(v, increasing=True).sum(),
     "three powers": lambda xp, v: xp.vander(v, 3).sum(),
     "search of an edge": lambda xp, v: xp.searchsorted(xp.sort(v), xp.arange(4.0)).mean(),
+    "search of a flipped edge": lambda xp, v: xp.searchsorted(-xp.sort(v)[::-1], xp.arange(-3.0, 2)).mean(),
     "search for NaN": lambda xp, v: xp.searchsorted(xp.sort(v), np.nan, side="right"),
 }
 

@@ -55,6 +55,14 @@ class Ordering(Combining):
         cleaned = [self.masked(x, present, const(0, x.dtype), "a sort puts absent lanes last") for x in operands]
         return self.absent_last(cleaned, negation(present) if first else present, axis, keys)
 
+    def on_fill(self, op: Op, x: Atom, other: Atom) -> Atom:
+        """A table that is searched must stay in order, so a fill that lies before real lanes is sorted to the end."""
+        filled, axis = super().on_fill(op, x, other), op.params.get("sorted_along")
+        if axis is None:
+            return filled
+        present = real(shortening(self.of(op.inputs[0]).extents, [axis]))
+        return filled if present is True or prefix_dim(present) == axis else self.sorted([filled], axis, 1)[0]
+
     def lost_together(self, x: Atom, given: Sequence[Facts]) -> Atom:
         """Marks, on one of several values that move as one, the lanes where another is too short."""
         lost = either(*(self.dropped(one, other, x.shape) for one, other in permutations(given, 2)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -82,7 +83,7 @@ def _searchsorted(b: Builder, jaxpr: Any, body: Body, table: Atom, queries: Atom
         return body(table, queries)
     top = const(np.nan, table.dtype) if numerics.is_float(table.dtype) else numerics.identity("min", table.dtype)
     start = len(b.ops)
-    out = body(b.apply("fill", table, top), queries)
+    out = body(b.apply("fill", table, top, sorted_along=len(batch)), queries)
     # A binary search stores the width as its upper bound, which is then no count.
     b.ops[start:] = [replace(op, params={"capped": True}) if op.name == "store" else op for op in b.ops[start:]]
     lanes = b.reduce("sum", b.apply("absent_like", const(1, INT, table.shape), table), [len(batch)])
@@ -117,9 +118,15 @@ def scattered(im: Importer, eqn: Any, out: Atom, target: Atom) -> Atom:
 
 def reshaped(im: Importer, eqn: Any, out: Atom, flat: Atom) -> Atom:
     """`diagflat` scatters its operand into zeros, and reshapes them to a square."""
-    scatter = _maker(im.b, flat, "scatter")
-    if not scatter or out.shape != (v := scatter.inputs[2]).shape * 2 or not im.within(eqn, "diagflat"):
+    b, scatter = im.b, _maker(im.b, flat, "scatter")
+    if not scatter or len(out.shape) != 2 or len((v := scatter.inputs[2]).shape) != 1 or not im.within(eqn, "diagflat"):
         return out
+    # Only for a diagonal below the main one does it subtract, between making its positions and here.
+    earlier = reversed(list(takewhile(lambda other: other is not eqn, im.equations)))
+    below = next((name for other in earlier if (name := other.primitive.name) in ("sub", "iota")), None) == "sub"
+    extra = out.shape[0] - v.shape[0]
     for dim in range(2):
-        out = im.b.apply("absent_like", out, im.b.broadcast(v, out.shape, [dim]))
+        config = (extra, 0, 0) if below == (dim == 0) else (0, extra, 0)
+        line = b.emit("pad", [v, const(0, v.dtype)], out.shape[:1], v.dtype, config=(config,))
+        out = b.apply("absent_like", out, b.broadcast(line, out.shape, [dim]))
     return out
