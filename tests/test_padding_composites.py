@@ -120,3 +120,41 @@ def test_a_mapped_while_loop_runs_until_each_real_lane_is_done(run):
         return lax.while_loop(lambda c: c[0] < 9, lambda c: (c[0] * 2, c[1] + 1), (abs(x), 0.0))[1]
 
     assert_close(run(lambda v: jax.vmap(doublings)(v).mean()), np.ceil(np.log2(9 / abs(V))).mean())
+
+
+@both_ways_in
+def test_nonzero_gives_positions_in_the_block(run):
+    rows, columns = np.nonzero(X.T > 2)
+    assert run(lambda x: jnp.stack(jnp.nonzero(x.T > 2, size=8)).sum(), X) == rows.sum() + columns.sum()
+    assert run(lambda v: jnp.flatnonzero(v[::-1] > 2, size=1)[0]) == 4
+    assert run(lambda x: jax.vmap(lambda row: jnp.argwhere(row > 0, size=1) + 1)(x).sum(), X) == 6
+
+
+def test_a_running_sum_and_a_reshape_are_ordinary_after_functions_that_use_them():
+    typed(lambda v: jnp.nonzero(v > 0, size=8)[0].sum() + jnp.diagflat(v).sum())
+    assert typed(lambda v: jnp.cumsum(v > 0).sum()) == np.cumsum(V > 0).sum()
+    assert_close(typed(lambda v: jnp.ones(64).at[jnp.arange(8)].set(v).reshape(8, 8).sum()), 56 + V.sum())
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x: jnp.full_like(x, x.max()).sum(),
+        lambda x: (jnp.ones_like(x) * x[0]).sum(),
+        lambda x: jnp.meshgrid(x[:, 0], x[:, 1])[0].sum(),
+    ],
+)
+def test_a_broadcast_may_not_be_summed_over_the_width(term):
+    with refused(sp.PaddingError, "width is not a count", "sums a broadcast value over all 8", at="lambda x"):
+        typed(term, X)
+
+
+def test_a_broadcast_may_be_averaged_or_summed_over_a_size_of_its_own():
+    assert_close(typed(lambda x: jnp.broadcast_to(x[0], x.shape).var(), X), X[0].var())
+    assert_close(typed(lambda x: jnp.broadcast_to(x[0], (8, 3)).sum(), X), 8 * X[0].sum())
+
+
+@both_ways_in
+def test_a_scatter_into_a_constant_leaves_absent_rows_and_columns_absent(run):
+    assert_close(run(lambda x: jax.vmap(lambda row: jnp.bincount(jnp.int32(row > 0), length=2))(x).mean(), X), 1.5)
+    assert_close(run(lambda x: jax.ops.segment_sum(x.T, jnp.arange(3) // 2, 2).mean(), X), X.sum() / 10)

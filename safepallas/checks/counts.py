@@ -9,7 +9,7 @@ from safepallas.errors import PaddingError, SafetyError
 from safepallas.ir.dims import ELEMENTWISE, signature
 from safepallas.ir.numerics import is_float
 from safepallas.ir.program import Atom, Const, Op, Program, Var, walk
-from safepallas.ir.widths import other_sizes, ragged_widths
+from safepallas.ir.widths import other_sizes, ragged_widths, repeated_dims
 from safepallas.masking.facts import Facts, union
 
 _UNLIKELY = 16
@@ -34,6 +34,10 @@ def _counted_width(program: Program, op: Op, facts: Mapping[Var, Facts]) -> str 
     if op.name == "reduce" and op.params["kind"] == "sum" and isinstance(x := op.inputs[0], Const) and x.value:
         width = next((x.shape[dim] for dim in op.params["axes"] if dim in moving or x.shape[dim] in plain), None)
         return width and f"This sums a constant over all {width} lanes of the block."  # type: ignore[return-value]
+    if moving and op.name == "reduce" and isinstance(x := op.inputs[0], Var) and not _is_averaged(program, op):
+        short = union(of(x).extents)
+        width = next((x.shape[dim] for dim in repeated_dims(program, op) if dim in moving and dim not in short), None)
+        return width and f"This sums a broadcast value over all {width} lanes of the block."  # type: ignore[return-value]
     if op.name == "store" and moving:
         return f"This stores {op.inputs[1].value}, which comes from the block's width."  # type: ignore[union-attr]
     if len(op.inputs) != 2 or op.params.get("mean") or op.name not in ("add", "sub", "mul", "div", "pow"):
@@ -54,6 +58,17 @@ def _counted_width(program: Program, op: Op, facts: Mapping[Var, Facts]) -> str 
         if counts and float(x.value.real) in plain and _is_stored(program, op):
             return f"This adds the block's width, {x.value}, to a count."
     return None
+
+
+def _is_averaged(program: Program, op: Op) -> bool:
+    """Whether a sum is part of a mean."""
+    values: set[Atom] = {op.output}
+    for other in walk(program.body):
+        if other.name in ("convert", "broadcast", "reshape", "sub") and other.inputs[0] in values:
+            values.add(other.output)
+        elif other.params.get("mean") and values & set(other.inputs):
+            return True
+    return False
 
 
 def _is_stored(program: Program, op: Op) -> bool:

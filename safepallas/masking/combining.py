@@ -92,6 +92,11 @@ class Combining(Means):
         facts, axis = self.of(op.inputs[0]), op.params["axis"]
         present, reverse = real(crossing(facts.extents, [axis])), op.params["reverse"]
         [running] = self.copy(op, [self.neutral(x, present, op.params["kind"])])
+        if op.params.get("gapless"):
+            kept = {dim: dim for dim in range(len(x.shape)) if dim != axis}
+            found = self._remaining(facts.extents, kept, x.shape, x.shape)
+            self.facts[op.output] = replace(facts, extents=found, updates={}, count=None)
+            return running
         self.facts[op.output] = replace(facts, scanned=frozenset(() if reverse else [axis]), updates={}, count=None)
         early = reverse or self.lanes.less(lane(axis), x.shape[axis] - 1, x.shape)
         return self.mark_absent(running, both(negation(present), early), facts)

@@ -14,7 +14,7 @@ from safepallas.ir.dims import is_plain_scatter
 from safepallas.ir.numerics import identity
 from safepallas.ir.program import BOOL, INT, Atom, Op, Var, const
 from safepallas.masking.combining import Combining
-from safepallas.masking.facts import Facts, meet, real, shortening, union
+from safepallas.masking.facts import Extents, Facts, meet, real, shortening, union
 
 _KINDS = {"add": "sum", "sub": "sum", "mul": "prod", "min": "min", "max": "max"}
 
@@ -98,6 +98,20 @@ class Ordering(Combining):
         flipped = (b.emit("flip", [y], y.shape, y.dtype, axes=(axis,)) for y in (values, b.apply("neg", places)))
         return self._ranked(op, [b.slice(y, axis, 0, op.output.shape[axis]) for y in flipped], facts, False)
 
+    def _unreached(self, op: Op) -> Extents:
+        """The rows and columns of a scatter's result that run in lockstep with absent indices or updates."""
+        (x, indices, updates), numbers = op.inputs, op.params["dimension_numbers"]
+        rows = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims))
+        batch = [dim for dim in range(len(updates.shape)) if dim not in numbers.update_window_dims]
+        dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        windows = zip(numbers.update_window_dims, (dim for dim in range(len(x.shape)) if dim not in dropped))
+        columns = {own: dim for own, dim in windows if updates.shape[own] == x.shape[dim]}
+        found = []
+        for y, kept in (indices, rows), (updates, columns | {batch[own]: dim for own, dim in rows.items()}):
+            short = {along: p for along, p in self.of(y).extents.items() if along and along <= kept.keys()}
+            found.append(self._remaining(short, kept, y.shape, x.shape))
+        return meet(*found)
+
     def _scatter(self, op: Op, x: Atom, indices: Atom, updates: Atom) -> list[Atom]:
         target, steering, new = given = [self.of(x) for x in op.inputs]
         lanes, params = self.lanes, dict(op.params)
@@ -117,6 +131,8 @@ class Ordering(Combining):
             masks = lanes.mask(real(found), x.shape), indices, lanes.mask(present, updates.shape)
             [moved] = self.b.append(replace(op, inputs=masks, outputs=(Var(x.shape, BOOL),)))
             found = {union(found) or frozenset(range(len(x.shape))): lanes.flag(moved)}
+        if target.uniform:  # as with an accumulator, a constant that has only been skipped is absent
+            found = meet(found, self._unreached(op))
         self.facts[op.output] = Facts(
             found,
             data=both(target.data, real(found)),

@@ -251,7 +251,9 @@ def _arg_reduce(im: Importer, eqn: Any, x: Atom) -> list[Atom]:
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 def _cumulate(im: Importer, eqn: Any, x: Atom) -> list[Atom]:
     axis, reverse = int(eqn.params["axis"]), eqn.params["reverse"]
-    return _emit(im, eqn, "cumulate", [x], kind=eqn.primitive.name[3:], axis=axis, reverse=reverse)
+    # `nonzero` finds a position by counting the lanes before it, so there absent lanes must count.
+    params = {"gapless": True} if im.b.source.inside("nonzero") else {}
+    return _emit(im, eqn, "cumulate", [x], kind=eqn.primitive.name[3:], axis=axis, reverse=reverse, **params)
 
 
 @rule("sort")

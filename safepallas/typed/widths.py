@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from safepallas.ir.program import Const, Op, Program, walk
-from safepallas.ir.widths import ragged_widths
+from safepallas.ir.widths import ragged_widths, repeated_dims
 
 
 def _resembles(x: float, width: int) -> bool:
@@ -18,12 +18,13 @@ def _resembles(x: float, width: int) -> bool:
     )
 
 
-def _is_suspect(op: Op, widths: set[int]) -> bool:
+def _is_suspect(program: Program, op: Op, widths: set[int]) -> bool:
     if op.params.get("if_width"):
         return op.output.shape[-1] in widths
     constants = [x for x in op.inputs[op.name == "store" :] if isinstance(x, Const) and x.dtype.kind not in "bc"]
     if op.name == "reduce":
-        return op.params["kind"] == "sum" and bool(constants)
+        repeats = any(op.inputs[0].shape[dim] in widths for dim in repeated_dims(program, op))
+        return repeats or (op.params["kind"] == "sum" and bool(constants))
     if (
         op.name not in ("add", "sub", "mul", "div", "pow", "store")
         or op.params.get("mean")
@@ -52,7 +53,7 @@ def _moved(op: Op, other: Op) -> frozenset[int]:
 def mark_widths(program: Program, retrace: Callable[[], Program | None]) -> Program:
     """Gives each op with such a constant the param `moves_with`. `retrace` returns None if the body needs its width."""
     widths = ragged_widths(program)
-    suspects = [op for op in walk(program.body) if _is_suspect(op, widths)] if widths else []
+    suspects = [op for op in walk(program.body) if _is_suspect(program, op, widths)] if widths else []
     if not suspects:
         return program
     other = retrace()
