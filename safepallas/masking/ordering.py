@@ -14,7 +14,7 @@ from safepallas.ir.dims import is_plain_scatter
 from safepallas.ir.numerics import identity
 from safepallas.ir.program import BOOL, INT, Atom, Op, Var, const
 from safepallas.masking.combining import Combining
-from safepallas.masking.facts import Facts, meet, real, shortening, union
+from safepallas.masking.facts import Extents, Facts, meet, real, shortening, union
 
 _KINDS = {"add": "sum", "sub": "sum", "mul": "prod", "min": "min", "max": "max"}
 
@@ -55,6 +55,14 @@ class Ordering(Combining):
         cleaned = [self.masked(x, present, const(0, x.dtype), "a sort puts absent lanes last") for x in operands]
         return self.absent_last(cleaned, negation(present) if first else present, axis, keys)
 
+    def on_fill(self, op: Op, x: Atom, other: Atom) -> Atom:
+        """A table that is searched must stay in order, so a fill that lies before real lanes is sorted to the end."""
+        filled, axis = super().on_fill(op, x, other), op.params.get("sorted_along")
+        if axis is None:
+            return filled
+        present = real(shortening(self.of(op.inputs[0]).extents, [axis]))
+        return filled if present is True or prefix_dim(present) == axis else self.sorted([filled], axis, 1)[0]
+
     def lost_together(self, x: Atom, given: Sequence[Facts]) -> Atom:
         """Marks, on one of several values that move as one, the lanes where another is too short."""
         lost = either(*(self.dropped(one, other, x.shape) for one, other in permutations(given, 2)))
@@ -64,6 +72,7 @@ class Ordering(Combining):
         given, axis, flipped = [self.of(x) for x in op.inputs], op.params["axis"], op.params["flipped"]
         origins = union(one.origins for one in given)
         facts = replace(given[0], extents=meet(*(one.extents for one in given)), origins=origins)
+        operands = (self.lost_together(operands[0], given), *operands[1:])
         if (present := real(shortening(facts.extents, [axis]))) is True:
             return self._ranked(op, self.copy(op, operands), facts, False)
         if op.params["quantile"]:
@@ -72,7 +81,6 @@ class Ordering(Combining):
                 "lanes.",
                 "Keep the axis whole, or sort and index with `valid_shape`; `jnp.mean` counts real lanes by itself.",
             )
-        operands = (self.lost_together(operands[0], given), *operands[1:])
         return self._ranked(op, self._sorted(operands, present, axis, op.params["keys"], flipped), facts, flipped)
 
     def on_top_k(self, op: Op, x: Atom) -> list[Atom]:
@@ -89,6 +97,20 @@ class Ordering(Combining):
         values, places = self._sorted([x, b.apply("neg", b.iota(x.shape, axis))], present, axis, 2, True)
         flipped = (b.emit("flip", [y], y.shape, y.dtype, axes=(axis,)) for y in (values, b.apply("neg", places)))
         return self._ranked(op, [b.slice(y, axis, 0, op.output.shape[axis]) for y in flipped], facts, False)
+
+    def _unreached(self, op: Op) -> Extents:
+        """The rows and columns of a scatter's result that run in lockstep with absent indices or updates."""
+        (x, indices, updates), numbers = op.inputs, op.params["dimension_numbers"]
+        rows = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims))
+        batch = [dim for dim in range(len(updates.shape)) if dim not in numbers.update_window_dims]
+        dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        windows = zip(numbers.update_window_dims, (dim for dim in range(len(x.shape)) if dim not in dropped))
+        columns = {own: dim for own, dim in windows if updates.shape[own] == x.shape[dim]}
+        found = []
+        for y, kept in (indices, rows), (updates, columns | {batch[own]: dim for own, dim in rows.items()}):
+            short = {along: p for along, p in self.of(y).extents.items() if along and along <= kept.keys()}
+            found.append(self._remaining(short, kept, y.shape, x.shape))
+        return meet(*found)
 
     def _scatter(self, op: Op, x: Atom, indices: Atom, updates: Atom) -> list[Atom]:
         target, steering, new = given = [self.of(x) for x in op.inputs]
@@ -109,6 +131,8 @@ class Ordering(Combining):
             masks = lanes.mask(real(found), x.shape), indices, lanes.mask(present, updates.shape)
             [moved] = self.b.append(replace(op, inputs=masks, outputs=(Var(x.shape, BOOL),)))
             found = {union(found) or frozenset(range(len(x.shape))): lanes.flag(moved)}
+        if target.uniform:  # as with an accumulator, a constant that has only been skipped is absent
+            found = meet(found, self._unreached(op))
         self.facts[op.output] = Facts(
             found,
             data=both(target.data, real(found)),
