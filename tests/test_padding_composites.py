@@ -158,3 +158,10 @@ def test_a_broadcast_may_be_averaged_or_summed_over_a_size_of_its_own():
 def test_a_scatter_into_a_constant_leaves_absent_rows_and_columns_absent(run):
     assert_close(run(lambda x: jax.vmap(lambda row: jnp.bincount(jnp.int32(row > 0), length=2))(x).mean(), X), 1.5)
     assert_close(run(lambda x: jax.ops.segment_sum(x.T, jnp.arange(3) // 2, 2).mean(), X), X.sum() / 10)
+
+
+@both_ways_in
+@pytest.mark.parametrize("term", [lambda x: (2 * (x[0] + x[-1])).sum(), lambda x: jnp.lexsort((x[0], x[-1])).sum()])
+def test_lost_data_is_followed_into_a_sum_that_skips_every_lane(run, term):
+    with refused(sp.PaddingError, "would drop real data", at="lambda x"):
+        run(term, X)

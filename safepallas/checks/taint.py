@@ -41,6 +41,11 @@ from safepallas.ir.source import Source
 _KERNEL_EFFECTS = (WRITES | EFFECTS) - {"guard"}
 
 
+def _is_own(op: Op) -> bool:
+    """Where every lane is skipped the select folds away, and only its mark still uses the value."""
+    return (op.name in _KERNEL_EFFECTS and not is_quiet(op)) or (op.name == "mark" and op.params["kind"] == "skipped")
+
+
 def reachable(program: Program, seeds: Iterable[object]) -> set[object]:
     """The values and buffers that any of the seeds can flow into."""
     feeds: dict[object, list[object]] = defaultdict(list)
@@ -72,7 +77,7 @@ class Taint(Checker):
     ) -> None:
         super().__init__(program, answers)
         self.sources, self.groups, self.reached = sources, groups, self.spread(sources)
-        self.own = needed(program.body, lambda op: op.name in _KERNEL_EFFECTS and not is_quiet(op), placement(program))
+        self.own = needed(program.body, _is_own, placement(program))
         """The kernel's ops, as against the records that other checks keep."""
         self.taint: dict[Atom, Predicate] = {}
         self.shadows: dict[Buffer, Shadow] = {}
