@@ -14,10 +14,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-OPTIMIZED = ("test_conformance", "test_gallery", "test_strategies", "test_shipped", "test_gpu")
+OPTIMIZED = ("test_strategies", "test_widening", "test_examples", "test_gpu")
 
 
 @pytest.fixture(autouse=True, scope="module")
 def optimizations(request):
-    """Compiling takes longer than running, so LLVM optimises only in the tests of whole kernels and of the GPU."""
+    """Compiling takes longer than running, so LLVM optimises only for the fast strategies, the examples and the GPU."""
     jax.config.update("jax_disable_most_optimizations", not request.module.__name__.startswith(OPTIMIZED))

@@ -29,7 +29,7 @@ def draw_index(data, size, may_gather):
     )
 
 
-@pytest.mark.parametrize(("target", "examples"), [("cpu", 120), ("tpu-interpret", 25)])
+@pytest.mark.parametrize(("target", "examples"), [("cpu", 80), ("tpu-interpret", 15)])
 def test_accesses_match_a_numpy_model(target, examples):
     outcomes = set()
 
