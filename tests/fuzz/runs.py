@@ -15,7 +15,7 @@ import jax
 import safepallas as sp
 from fuzz.drafts import Draft
 from fuzz.drawing import draw
-from fuzz.trials import WAYS, Trial, WrongAnswer
+from fuzz.trials import DEVICES, WAYS, Trial, WrongAnswer
 from fuzz.workers import in_workers
 
 EVERY = {
@@ -49,7 +49,7 @@ def _attempts(task):
             trial.run(way)
             outcome, text = "right", ""
         except sp.TargetError as error:
-            outcome, text = "beyond the target" if way.endswith("interpret") else "refused", error.summary
+            outcome, text = "beyond the target" if way in DEVICES else "refused", error.summary
         except (sp.SafetyError, WrongAnswer) as error:
             outcome, text = "wrong" if isinstance(error, WrongAnswer) else "refused", str(error)
         except Exception:

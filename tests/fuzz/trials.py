@@ -67,7 +67,8 @@ def _chunked(call, arguments):
 
 
 _IN_NUMPY = {"emulated": _emulated, "chunked": _chunked, "shuffled": _shuffled}
-WAYS = [*_IN_NUMPY, "cpu", "plain", "tpu-interpret", "gpu-interpret"]
+DEVICES = ["tpu-interpret", "gpu-interpret", "gpu"]
+WAYS = [*_IN_NUMPY, "cpu", "plain", *DEVICES]
 
 
 class Trial:
@@ -98,7 +99,7 @@ class Trial:
         return jax.vmap(kernel, tuple(ref.mapped for ref in self.inputs)), arguments
 
     def run(self, way):
-        target = way if way.endswith("interpret") else "cpu"
+        target = way if way in DEVICES else "cpu"
         call, arguments = self._call(plainly(self.kernel) if way == "plain" else self.kernel.on(target))
         if way == "checks":
             jax.eval_shape(call, *arguments)
