@@ -30,7 +30,7 @@ def lowered(function, x, platform):
 class SwapPastTheEdge:
     """A swap on a ragged array runs out of bounds, because it has no mask."""
 
-    needs, symptom = (0, 10), "Out-of-bounds swap" if jax.__version_info__ >= (0, 11) else "in swap_buffer_content"
+    symptom = "Out-of-bounds swap"
     arguments, right = (ROWS[:20], ROWS[:20] + 1), ROWS[:20] + 1
 
     def raw():
@@ -53,7 +53,7 @@ class SwapPastTheEdge:
 class WritePastTheEnd:
     """Rows 112:128 are written to a buffer of 120, and `interpret=True` moves the write back by 8."""
 
-    needs, symptom = (0, 10), "row 104 holds 112"
+    symptom = "row 104 holds 112"
     arguments, right, wrong_arguments = (ROWS[:120],), ROWS[:120], (ROWS,)
 
     def raw():
@@ -78,7 +78,7 @@ class WritePastTheEnd:
 class MaskedStridedStore:
     """A masked store to every other row does not lower for TPU."""
 
-    needs, symptom = (0, 10), "strided store"
+    symptom = "strided store"
     arguments, right = (ROWS[:16],), np.where((ROWS[:16] % 2 == 0) & (ROWS[:16] > 5), -1, ROWS[:16])
 
     def raw():
@@ -95,7 +95,7 @@ class MaskedStridedStore:
 class StoreToAValue:
     """A loaded value is taken for its ref, and the error names neither."""
 
-    needs, symptom = (0, 10), "Can only call `store` on a `Ref`"
+    symptom = "Can only call `store` on a `Ref`"
     arguments = wrong_arguments = (ROWS[1:9],)
     right = np.where(ROWS[1:9] == 1, 0, ROWS[1:9])
 
@@ -115,7 +115,7 @@ class StoreToAValue:
 class TransposeOfGlobalMemory:
     """A ref to global memory is transposed, which is refused only when lowering for a GPU."""
 
-    needs, symptom = (0, 11), "Non-indexing transforms on GMEM refs"
+    symptom = "Non-indexing transforms on GMEM refs"
     arguments = wrong_arguments = (ROWS,)
     right = ROWS.T
 
@@ -151,7 +151,7 @@ def outcome(function, *arguments):
 
 def main():
     for failure in FAILURES:
-        raw = outcome(failure.raw) if jax.__version_info__ >= failure.needs else "not tried on this version of JAX"
+        raw = outcome(failure.raw)
         raw = next((line for line in raw.splitlines() if failure.symptom in line), raw)
         np.testing.assert_array_equal(failure.safe(*failure.arguments), failure.right)
         print(f"\n{failure.__doc__}\n  raw Pallas: {textwrap.shorten(raw, 150)}")

@@ -1,7 +1,5 @@
 """Every private JAX import, and every difference between the supported versions of JAX."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os
@@ -14,18 +12,25 @@ from typing import Any
 import jax
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import debugging
 from jax._src import effects as _effects
 from jax._src import mesh as _mesh
+from jax._src.callback import emit_python_callback
 from jax._src.interpreters import ad as _ad
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
 from jax._src.pallas import core as _pallas_core
+from jax._src.state.indexing import NDIndexer
+from jax._src.state.types import RefIndexer, TransformedRef
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
+lazy from jax._src.pallas.mosaic import core as _tpu_core
+lazy from jax._src.pallas.mosaic import lowering as _tpu_lowering
 
 from safepallas.errors import Line
 
-VERSION: tuple[int, ...] = jax.__version_info__
 DEFAULT_CHIP = "TPU v5e"
 
 
@@ -53,7 +58,7 @@ def tracing_grid(grid: tuple[int | None, ...]) -> contextlib.AbstractContextMana
 @contextlib.contextmanager
 def detached(device: Any = None) -> Iterator[None]:
     """Traces as if outside any mesh or `shard_map`, and on `device`, an `AbstractDevice`, if one is given."""
-    setting = (_mesh if VERSION >= (0, 11) else _config).abstract_mesh_context_manager  # type: ignore[attr-defined]
+    setting = _mesh.abstract_mesh_context_manager
     mesh = _mesh.empty_abstract_mesh if device is None else jax.sharding.AbstractMesh((), (), abstract_device=device)
     outer = setting.swap_local(mesh)  # `use_abstract_mesh` refuses to change the size of the mesh
     try:
@@ -74,8 +79,6 @@ def tpu_device(chip: str) -> Any:
 
 def scan_counts(eqn: Any) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carries."""
-    if "num_consts" in eqn.params:  # before 0.11
-        return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carries, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carries)
 
@@ -122,15 +125,11 @@ def origin_of(value: Any) -> Any:
 
 def mosaic_tpu_lowers(primitive: Any) -> bool:
     """Whether Pallas has a TensorCore lowering rule for the primitive."""
-    from jax._src.pallas.mosaic import core, lowering
-
-    return primitive in lowering.lowering_rules[core.CoreType.TC]
+    return primitive in _tpu_lowering.lowering_rules[_tpu_core.CoreType.TC]
 
 
 def printed_arguments(eqn: Any, values: Sequence[Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
     """The positional and keyword arguments of a `debug_print`, given its traced ones."""
-    from jax._src import debugging
-
     return debugging.merge_callback_args(eqn.params["in_tree"], values, eqn.params["static_args"])
 
 
@@ -173,8 +172,6 @@ def can_call_host(ctx: Any, platform: str) -> bool:
 
 def call_host_on_every_device(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
     """Lowers a callback with no sharding. `pure_callback` runs on one device, and refuses a partly manual mesh."""
-    from jax._src.callback import emit_python_callback
-
     options = {"has_side_effect": False, "returns_token": False}
     return emit_python_callback(ctx, function, None, operands, ctx.avals_in, ctx.avals_out, **options)[0]  # type: ignore[arg-type]
 
@@ -182,9 +179,7 @@ def call_host_on_every_device(ctx: Any, function: Callable[..., Any], operands: 
 def lower_per_platform(
     ctx: Any, rules: dict[str, Any], default: Any, effects: Any, values: Sequence[Any], params: Mapping[str, Any]
 ) -> Any:
-    """JAX does this itself, but for a primitive that is not cached it fails on several platforms (0.10.2 to 0.12.2)."""
-    from jax._src.interpreters import mlir
-
+    """JAX does this itself, but for a primitive that is not cached it fails on several platforms (0.11.2 to 0.12.2)."""
     ctx.avals_out = list(ctx.avals_out)
     return mlir.lower_per_platform(ctx, "safepallas", rules, default, effects, *values, **params)
 
@@ -195,8 +190,6 @@ def is_in_shard_map(ctx: Any) -> bool:
 
 def axes_in_lockstep(ctx: Any) -> tuple[Any, ...]:
     """The mesh axes whose devices are sure to reach this point: it is directly in a `shard_map` over them all."""
-    from jax._src.lib.mlir import ir
-
     owner, context = ir.InsertionPoint.current.block.owner.operation, ctx.module_context.axis_context
     if owner.name != "sdy.manual_computation":
         return ()
@@ -217,13 +210,9 @@ class _Handle(_core.Ref):
 
     @property
     def at(self) -> Any:
-        from jax._src.state.types import RefIndexer
-
         return RefIndexer(self)
 
     def __getattr__(self, name: str) -> Any:
-        from jax._src.state.types import TransformedRef
-
         if name not in ("T", "bitcast", "reshape", "transpose"):
             raise AttributeError(f"a ref has no attribute {name!r}")
         return getattr(TransformedRef(self, ()), name)
@@ -240,7 +229,6 @@ def ref_handle(shape: tuple[int, ...], dtype: Any) -> Any:
 
 def map_operands(f: Callable[[Any], Any], args: Sequence[Any], params: Mapping[str, Any]) -> tuple[list[Any], Any]:
     """Applies `f` to a primitive's operands, and to each window's start: JAX takes a concrete one for a static."""
-    from jax._src.state.indexing import NDIndexer
 
     def one(x: Any) -> Any:
         if isinstance(x, NDIndexer):
@@ -342,9 +330,3 @@ def without_sharding(shape: Any) -> Any:
 def forced_tpu_interpreter() -> Any:
     """The parameters that `pltpu.force_tpu_interpret_mode` has set, if any."""
     return _config.pallas_tpu_interpret_mode_context_manager.value
-
-
-TPU_FORMATS_FLOATS = VERSION >= (0, 11)
-"""Whether a float may fill a placeholder of `pl.debug_print` on a TPU."""
-HAS_MOSAIC_GPU = VERSION >= (0, 11, 2)
-"""Whether `_jax_gpu` can be imported."""

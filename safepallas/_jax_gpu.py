@@ -1,11 +1,10 @@
-"""The private JAX imports and version differences that only the GPU needs. Importing this needs jax 0.11.2."""
-
-from __future__ import annotations
+"""The private JAX imports and version differences that only the GPU needs."""
 
 from collections.abc import Sequence
 from secrets import token_hex
 from typing import Any
 
+import jax
 from jax._src.pallas.mosaic_gpu.core import UnswizzleRef, UntilingTransform
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax._src.state.indexing import NDIndexer
@@ -14,8 +13,6 @@ from jax.experimental.mosaic.gpu import fragmented_array, utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
-
-from safepallas._jax import VERSION
 
 __all__ = ["InterpretGPUParams", "arith", "ir", "llvm", "utils", "vector"]
 
@@ -31,7 +28,7 @@ def swizzled(swizzle: int | None) -> tuple[Any, ...]:
 
 def ref_type(transforms: tuple[Any, ...], write: bool) -> Any:
     """From 0.12, inline MLIR must declare that it does not write an input."""
-    return plgpu.RefType(transforms, write=write) if VERSION >= (0, 12) else plgpu.RefType(transforms)
+    return plgpu.RefType(transforms, write=write) if jax.__version_info__ >= (0, 12) else plgpu.RefType(transforms)
 
 
 def call_external(name: str, inputs: Sequence[Any]) -> Any:
@@ -61,7 +58,7 @@ def force_recompilation(lowered: Any) -> None:
     """Gives each kernel a new hash. Mosaic GPU compiles a hash once in a process, and prints PTX only as it does."""
 
     def rename(op: Any) -> Any:
-        config = op.attributes["mhlo.backend_config"] if "mhlo.backend_config" in op.attributes else ()  # noqa: SIM401
+        config = op.attributes["mhlo.backend_config"] if "mhlo.backend_config" in op.attributes else ()
         if "kernel_hash" in config:
             entries = {config[number].name: config[number].attr for number in range(len(config))}
             op.attributes["mhlo.backend_config"] = ir.DictAttr.get(

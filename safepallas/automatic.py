@@ -4,9 +4,6 @@ The body is traced once, and the Program is then resized. So `ref.shape`, `sp.in
 that they have on whole arrays, whichever blocks a target gets.
 """
 
-from __future__ import annotations
-
-import importlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -18,6 +15,7 @@ from safepallas.errors import SafetyError
 from safepallas.ir.program import INT, Atom, Axis, Buffer, Op, Operand, Program, Space, Var, View, is_const, walk
 from safepallas.plan import plan
 from safepallas.resizing import Resize
+lazy from safepallas.backends import gpu, tpu
 
 _TPU_GOAL, _GPU_GOAL = 8 * 2**20, 96 * 2**10
 """The bytes to aim for: half of the VMEM that needs no asking, and few enough for two programs to share an SM."""
@@ -138,11 +136,10 @@ def _candidates(program: Program, on_tpu: bool) -> Iterator[dict[int, int]]:
 
 def _fits(program: Program, chip: str | None) -> bool:
     checked = plan(program, on_device=True).program
-    backend = importlib.import_module(f"safepallas.backends.{'tpu' if chip else 'gpu'}")
     if chip:
-        vmem = backend.budget(checked, chip).vmem
+        vmem = tpu.budget(checked, chip).vmem
         return vmem.bytes <= vmem.capacity
-    shared = backend.budget(checked)
+    shared = gpu.budget(checked)
     return shared.total <= shared.limit and not shared.workspace
 
 

@@ -1,7 +1,5 @@
 """The functions that a kernel's body calls."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import traceback

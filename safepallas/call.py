@@ -1,12 +1,10 @@
 """`pallas_call`: existing Pallas kernels, through the same masks and checks as typed ones."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,14 +24,12 @@ from safepallas.trace.failures import translated
 from safepallas.trace.memory import Unsupported
 from safepallas.trace.tangents import import_with_tangents
 
-_T = TypeVar("_T")
-
 
 def _ref_names(kernel: Callable[..., None], refs: Sequence[Any], named: Mapping[str, Any]) -> list[str]:
     """A name for each ref that the body gets, from its parameters."""
     try:
         bound = inspect.signature(kernel).bind(*refs, **named).arguments
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         bound = {"refs": refs, **named}
     leaves = (
         pair
@@ -161,7 +157,7 @@ class PallasCall:
         fixed.target = Target(target, chip)
         return fixed
 
-    def _understood(self, found: _T | None) -> _T:
+    def _understood[T](self, found: T | None) -> T:
         if found is None:
             summary = f"`{self.__name__}` uses a feature that only JAX can run, so safepallas does not look inside it."
             raise TargetError(summary, self.source.line, "Call it as usual: it is handed to `pl.pallas_call`.")

@@ -1,7 +1,5 @@
 """The one primitive behind every kernel, and its rules for eager calls, `jit`, `vmap` and `shard_map`."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial

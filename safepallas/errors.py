@@ -1,16 +1,10 @@
 """The error classes, and the layout of their messages."""
 
-from __future__ import annotations
-
 import linecache
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import wraps
-from typing import ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -88,7 +82,7 @@ for _error in PRECEDENCE:
     _error.__module__ = "safepallas"
 
 
-def user_facing(function: Callable[P, T]) -> Callable[P, T]:
+def user_facing[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Keeps the library's frames out of the traceback of a `SafetyError`."""
 
     @wraps(function)

@@ -4,24 +4,14 @@ Each copy stands in for its namesake in `jax.experimental.pallas.mosaic_gpu`. It
 and lies wholly inside the array and every view around it. Anywhere else the warpgroup's threads copy the real lanes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
-from safepallas.backends.gpu import require_supported_jax
 from safepallas.backends.gpu.h100 import compile_for_h100, missing_compiler
 from safepallas.errors import user_facing
-from safepallas.ir.source import calling_line
+lazy from safepallas.backends.gpu.copies import Copy
 
 __all__ = ["compile_for_h100", "copy_gmem_to_smem", "copy_smem_to_gmem", "missing_compiler"]
-
-
-def _copy(window: Any, block: Any, transforms: Sequence[Any], interpret: bool) -> Any:
-    require_supported_jax(calling_line())
-    from safepallas.backends.gpu.copies import Copy  # it imports Mosaic GPU
-
-    return Copy(window, block, tuple(transforms), interpret)
 
 
 @user_facing
@@ -32,7 +22,7 @@ def copy_gmem_to_smem(
 
     `transforms` are those that `dst` was allocated with. `interpret` says that JAX's interpreter will run the kernel.
     """
-    _copy(src, dst, transforms, interpret).load(barrier)
+    Copy(src, dst, tuple(transforms), interpret).load(barrier)
 
 
 @user_facing
@@ -42,4 +32,4 @@ def copy_smem_to_gmem(src: Any, dst: Any, *, transforms: Sequence[Any] = (), int
     Call `plgpu.commit_smem` before it, and `plgpu.wait_smem_to_gmem` after: it counts as one copy.
     `transforms` are those that `src` was allocated with. `interpret` says that JAX's interpreter will run the kernel.
     """
-    _copy(dst, src, transforms, interpret).store()
+    Copy(dst, src, tuple(transforms), interpret).store()

@@ -1,7 +1,5 @@
 """`Grid`: a ceil-div grid over named axes, and the block specs that go with it."""
 
-from __future__ import annotations
-
 import ast
 import operator
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """`safe_kernel`: a kernel from an annotated function."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping

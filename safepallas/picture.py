@@ -1,7 +1,5 @@
 """Draws a program's arrays under their blocks, as SVG."""
 
-from __future__ import annotations
-
 import html
 import math
 import re

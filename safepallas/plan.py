@@ -1,7 +1,5 @@
 """Takes a traced Program through masking and every check, to one that a back end can run."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """The ref types that a typed kernel is annotated with, and that its body receives."""
 
-from __future__ import annotations
-
 import math
 import operator
 import traceback

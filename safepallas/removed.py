@@ -1,7 +1,5 @@
 """Names that JAX has removed from Pallas. Each works if it still has a meaning, and otherwise says what to write."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NoReturn
 

@@ -1,8 +1,5 @@
 """`explain`: what a call does, as text or as a picture."""
 
-from __future__ import annotations
-
-import importlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +10,7 @@ from safepallas import picture
 from safepallas.errors import Line, TargetError
 from safepallas.ir.program import ACCESSES, Axis, Const, Op, Operand, Program, Space, is_const, walk
 from safepallas.targets import Target
+lazy from safepallas.backends import gpu, tpu
 
 
 class Note(NamedTuple):
@@ -48,10 +46,9 @@ def _masks(traced: Program, checked: Program) -> Iterator[Note]:
 
 def _memory(program: Program, target: Target) -> str:
     kind = target.name[:3]
-    backend = importlib.import_module(f"safepallas.backends.{kind}")
     try:
         checked = target.plan(program).program
-        return str(backend.budget(checked, target.tpu_chip)) if kind == "tpu" else f"H100: {backend.budget(checked)}"
+        return str(tpu.budget(checked, target.tpu_chip)) if kind == "tpu" else f"H100: {gpu.budget(checked)}"
     except TargetError as error:
         return f"{kind.upper()}: {error.summary}"
 

@@ -1,7 +1,5 @@
 """Rebuilds a program with another block size along a thread. The body is not traced again, so it keeps its meaning."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 

@@ -1,8 +1,5 @@
 """Names the targets, and runs a Program on one."""
 
-from __future__ import annotations
-
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +14,7 @@ from safepallas.errors import TargetError, listing
 from safepallas.ir.program import Program
 from safepallas.ir.source import calling_line
 from safepallas.plan import Plan, plan
+lazy from safepallas.backends import gpu, tpu
 
 NAMES = ("cpu", "tpu", "gpu", "tpu-interpret", "gpu-interpret")
 PLATFORMS = {"cpu": "cpu", "tpu": "tpu", "gpu": "cuda"}
@@ -70,9 +68,8 @@ class Target:
             arguments = [*arguments, *map(jax.numpy.asarray, program.constants)]
             if self.is_emulated(program):
                 return cpu.run(checked, arguments, plain=self.plain)
-            backend = importlib.import_module(f"safepallas.backends.{kind}")  # Mosaic GPU takes long to import
-            if kind == "gpu":
-                return backend.run(checked, arguments, interpret=interpret)
-            return backend.run(
+            if chip is None:
+                return gpu.run(checked, arguments, interpret=interpret)
+            return tpu.run(
                 checked, arguments, chip=chip, interpret=interpret and (self.interpreter or pltpu.InterpretParams())
             )

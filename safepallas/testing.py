@@ -3,8 +3,6 @@
 It needs hypothesis: `pip install "safepallas[test]"`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

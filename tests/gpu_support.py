@@ -1,4 +1,4 @@
-"""What the GPU tests share. Importing this skips a test module on a version of JAX that has no GPU target."""
+"""What the GPU tests share."""
 
 import contextlib
 import itertools
@@ -8,15 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu_emulator import emulated, emulated_kernel
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import safepallas as sp
 from safepallas.backends.gpu import h100
-
-if jax.__version_info__ < (0, 11, 2):
-    pytest.skip("the GPU target needs jax 0.11.2", allow_module_level=True)
-
-from gpu_emulator import emulated, emulated_kernel
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 __all__ = ["emulated_kernel", "plgpu"]
 

@@ -12,7 +12,7 @@ from kernels import CASES, np_softmax
 import safepallas as sp
 from safepallas import GmemInOut, In, Out, Scratch, SmemIn, automatic
 
-DEVICES = ("tpu", "gpu") if jax.__version_info__ >= (0, 11, 2) else ("tpu",)
+DEVICES = ("tpu", "gpu")
 every_device = pytest.mark.parametrize("device", DEVICES)
 
 

@@ -1,6 +1,5 @@
 """The five failures of raw Pallas that the project exists to remove, each beside what safepallas does instead."""
 
-import jax
 import numpy as np
 import pytest
 from five_failures import FAILURES, outcome
@@ -13,8 +12,6 @@ each_failure = pytest.mark.parametrize("failure", FAILURES, ids=lambda failure: 
 
 @each_failure
 def test_raw_pallas_fails(failure):
-    if jax.__version_info__ < failure.needs:
-        pytest.skip("this version of JAX has no such interpreter")
     assert failure.symptom in outcome(failure.raw)
 
 

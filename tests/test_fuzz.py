@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import jax
 import pytest
 from fuzz.drafts import Draft
 from fuzz.drawing import draw
@@ -22,8 +21,6 @@ def test_a_random_kernel_matches_numpy_in_any_order_and_with_any_garbage(seed):
 @pytest.mark.parametrize("seed", [8, 9])
 @pytest.mark.parametrize("way", ["tpu-interpret", "gpu-interpret"])
 def test_a_random_kernel_matches_numpy_in_the_interpreters(way, seed):
-    if way == "gpu-interpret" and jax.__version_info__ < (0, 11, 2):
-        pytest.skip("the GPU target needs jax 0.11.2")
     Trial(draw(seed)).run(way)
 
 

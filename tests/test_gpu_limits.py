@@ -14,7 +14,6 @@ from safepallas.backends import gpu
 from safepallas.plan import plan
 
 X = jax.ShapeDtypeStruct((1000, 512), jnp.float32)
-new_enough = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU target needs jax 0.11.2")
 
 
 @sp.safe_kernel(block={"M": 256})
@@ -27,18 +26,11 @@ def budget(kernel, *args):
     return gpu.budget(plan(kernel.prepared(args, {})[0].program, on_device=True).program)
 
 
-@pytest.mark.skipif(jax.__version_info__ >= (0, 11, 2), reason="this jax is new enough")
-def test_an_older_jax_is_refused_with_the_way_to_upgrade():
-    with pytest.raises(sp.TargetError, match=r"(?s)needs jax 0.11.2 or later.*safepallas\[gpu\]"):
-        staged.replace(block={"M": 8}).lower(X, target="gpu")
-
-
 def test_the_budget_names_each_ref():
     assert budget(staged, X).refs == (("stage", 256 * 512 * 4),)
     assert str(budget(staged.replace(block={"M": 8}), X)) == "16,384 of 232,448 bytes of shared memory (stage 16,384)"
 
 
-@new_enough
 def test_scratch_over_budget_is_refused_with_a_remedy_that_works():
     message = r"(?s)more shared memory.*test_gpu_limits.py:.*524,288 of 232,448 bytes.*stage 524,288.*4 times smaller"
     with pytest.raises(sp.TargetError, match=message):
@@ -46,7 +38,6 @@ def test_scratch_over_budget_is_refused_with_a_remedy_that_works():
     assert "mosaic_gpu" in staged.replace(block={"M": 64}).lower(X, target="gpu").as_text()
 
 
-@new_enough
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -63,7 +63,7 @@ def test_nothing_after_tracing_knows_which_way_a_kernel_came_in(edges):
 
 def test_only_two_files_know_private_names_and_versions_of_jax(imports):
     private = {module for module, name in imports if re.match(r"jaxlib\b|jax\b.*\._", name)}
-    versions = re.compile(r"\bVERSION\b|__version_info__|jax\._src")
+    versions = re.compile(r"__version_info__|jax\._src")
     assert private | {module for module, path in FILES.items() if versions.search(path.read_text())} == {
         "_jax",
         "_jax_gpu",

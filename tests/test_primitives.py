@@ -77,7 +77,7 @@ def test_a_platform_dependent_with_no_default_is_refused():
         applying(lambda x: lax.platform_dependent(x, cpu=jnp.abs, tpu=jnp.negative))(X)
 
 
-@pytest.mark.parametrize("target", ["tpu", "gpu"] if jax.__version_info__ >= (0, 11) else ["tpu"])
+@pytest.mark.parametrize("target", ["tpu", "gpu"])
 def test_an_accelerator_refuses_an_accuracy(target):
     kernel = applying(lambda x: lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST), 128)
     with refused(sp.TargetError, "`accuracy` of `exp`", at="lax.exp"):

@@ -15,8 +15,7 @@ from kernels import CASES
 import safepallas as sp
 from safepallas import GmemIn, GmemOut, In, InOut, Out, SmemIn
 
-HAS_GPU_TARGET = jax.__version_info__ >= (0, 11, 2)
-DEVICES = ("tpu", "gpu") if HAS_GPU_TARGET else ("tpu",)
+DEVICES = ("tpu", "gpu")
 every_target = pytest.mark.parametrize("target", ["cpu", *(f"{device}-interpret" for device in DEVICES)])
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 MESH = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
@@ -329,7 +328,7 @@ def test_eval_shape_needs_no_device(matvec, target):
 
 @both_takes
 def test_an_export_for_every_platform_runs_on_this_one(take):
-    platforms = ["cpu", "tpu", "cuda"][: 1 + len(DEVICES)]
+    platforms = ["cpu", "tpu", "cuda"]
     exported = jax.export.export(jax.jit(take), platforms=platforms)(GOOD[0], TABLE)
     assert "tpu_custom_call" in exported.mlir_module()
     assert_close(exported.call(GOOD[0], TABLE), TABLE[GOOD[0]])
@@ -363,7 +362,7 @@ def test_32_bit_kernels_work_in_x64_mode(take, target, x64):
 
 
 @pytest.mark.parametrize("matvec", [typed_matvec, raw_matvec(dtype=np.float64)], ids=["typed", "pallas_call"])
-@pytest.mark.parametrize("target", ["cpu", *["gpu-interpret"] * HAS_GPU_TARGET])
+@pytest.mark.parametrize("target", ["cpu", "gpu-interpret"])
 def test_64_bit_kernels_keep_their_precision(matvec, target, x64):
     a, v = numbers(11, 130, dtype=np.float64), numbers(2, 130, dtype=np.float64)
     assert_close(jax.jit(jax.vmap(matvec.on(target), (None, 0)))(a, v), v @ a.T, 1e-13)

@@ -1,7 +1,5 @@
 """Where in an array each program's blocks and windows fall, for the whole grid at once."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ A bool is an array of `NO`, `MAYBE` and `YES`. Any other value is an array, or N
 compact: a dimension along which one does not vary may have size 1.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

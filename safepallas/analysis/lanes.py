@@ -1,7 +1,5 @@
 """Connects predicates to a body under construction: reads them off its values, moves them, and computes them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 

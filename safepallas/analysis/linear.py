@@ -1,7 +1,5 @@
 """Integer expressions that are linear in scalars and in the position of a lane."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 

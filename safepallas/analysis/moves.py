@@ -1,7 +1,5 @@
 """Follows a predicate through an op that moves lanes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Symbolic statements about the lanes of a value, kept simple enough that equal ones compare equal."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache

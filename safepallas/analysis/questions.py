@@ -3,12 +3,9 @@
 A pass asks by emitting a `check` op. The answer is never, a program in which it surely does, or that data decides.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -179,10 +176,7 @@ class Asker(Rewriter):
         return DATA_DECIDES
 
 
-A = TypeVar("A", bound=Asker)
-
-
-def consult(make: Callable[[Answers | None], A]) -> tuple[Program, A]:
+def consult[A: Asker](make: Callable[[Answers | None], A]) -> tuple[Program, A]:
     """Runs a pass, and again with the answers if it asked anything. Returns the result, and the pass that made it."""
     program = (asker := make(None)).rewrite()
     if asker.asked:

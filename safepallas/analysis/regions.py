@@ -1,7 +1,5 @@
 """Which lanes of a block lie inside its array, and which lanes of a view inside its buffer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

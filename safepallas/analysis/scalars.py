@@ -1,7 +1,5 @@
 """What is known of integer values without running anything: linear forms, ranges, divisors and dependence."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache

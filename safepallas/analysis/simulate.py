@@ -4,8 +4,6 @@ Programs that agree on every scalar that feeds an array or a branch behave alike
 handful of kinds. A run of equal steps is followed only until memory stops changing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import Any

@@ -1,7 +1,5 @@
 """Evaluates the scalars that depend on program ids alone, over the whole grid at once."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Follows one grid axis through a body: which dimension of each value and buffer runs along it."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator

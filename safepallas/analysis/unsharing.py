@@ -1,7 +1,5 @@
 """Gives each use of a position or a broadcast scalar its own copy, so that no value runs along two axes by accident."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from safepallas.ir.dims import ELEMENTWISE

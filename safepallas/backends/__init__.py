@@ -5,8 +5,6 @@ program has no `check` op. Otherwise it is an int32 vector: the inputs, after th
 lowest code, or one that starts with `NO_FAULT`.
 """
 
-from __future__ import annotations
-
 from safepallas.ir.program import Program, walk
 
 NO_FAULT = 2**31 - 1

@@ -1,7 +1,5 @@
 """Replays a body as JAX operations. Each back end subclasses this, and supplies memory and what its target lacks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """An aliased input that is read where an earlier step has written the output, which is the same memory."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from functools import partial
 

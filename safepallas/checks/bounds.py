@@ -1,7 +1,5 @@
 """Bounds: reports blocks, indices and windows outside their memory, and confines every access that might stray."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial

@@ -5,8 +5,6 @@ semaphores of the copies in flight to or from each lane. Copies that share a sem
 done until its count is back to zero.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial

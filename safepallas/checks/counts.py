@@ -1,7 +1,5 @@
 """Padding: a block's width used as a count of its real lanes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

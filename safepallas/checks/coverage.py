@@ -1,7 +1,5 @@
 """Coverage: part of an output that is never written, and the ragged tail of an input that is never read."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from functools import partial
 

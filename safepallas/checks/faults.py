@@ -1,10 +1,8 @@
 """What the checks share: a fault's message, and the pass that either finds a fault or leaves a guard for it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from safepallas.analysis.lanes import Lanes
 from safepallas.analysis.predicates import Predicate
@@ -97,10 +95,7 @@ class Checker(Asker):
         return (*self.program.epilogue, *fresh.ops)
 
 
-C = TypeVar("C", bound=Checker)
-
-
-def check(program: Program, make: Callable[[Answers | None], C], errors: list[SafetyError]) -> Program:
+def check[C: Checker](program: Program, make: Callable[[Answers | None], C], errors: list[SafetyError]) -> Program:
     """Runs a check that only observes. Returns the program with the guards that it needs, if any."""
     asked = (checker := make(None)).rewrite()
     answers = answer(asked) if checker.asked else {}

@@ -1,7 +1,5 @@
 """Proves which leading axes of a grid are independent, for a kernel that does not say."""
 
-from __future__ import annotations
-
 from safepallas.analysis.footprints import blocks_of, has_own_blocks
 from safepallas.analysis.skeleton import Skeleton
 from safepallas.checks.aliases import shared_memory

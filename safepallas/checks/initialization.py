@@ -1,7 +1,5 @@
 """Initialisation: a value computed from unwritten memory that reaches an output or a decision."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

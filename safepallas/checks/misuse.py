@@ -1,7 +1,5 @@
 """Stores that can be faulted from the text of the body alone."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Padding: an absent value that reaches an output or a decision, and real data that is dropped."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 

@@ -1,7 +1,5 @@
 """Races: results that would depend on the order in which programs run."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from functools import partial
 

@@ -3,8 +3,6 @@
 A value's taint is a predicate. Memory's is a shadow buffer, which stays in the program only if a guard needs it.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace

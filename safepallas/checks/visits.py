@@ -1,7 +1,5 @@
 """Keeps a ledger of the blocks of an output that have been visited, for blocks that data places."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from functools import partial
 

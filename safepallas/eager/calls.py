@@ -1,7 +1,5 @@
 """Builds, for each way in, a Program that calls the body in Python rather than holding its trace."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The passes of an ordinary call, made to take a body one op at a time, with no sight of the ops to come."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace

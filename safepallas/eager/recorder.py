@@ -1,7 +1,5 @@
 """Imports each primitive that a running body binds, and answers with the arrays that the Program computes for it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple

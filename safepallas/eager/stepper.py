@@ -1,7 +1,5 @@
 """Runs a Program whose `python` ops add to its body while it runs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial

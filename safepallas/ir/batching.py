@@ -1,7 +1,5 @@
 """Adds a leading parallel axis to a Program, which is what `vmap` means."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache

@@ -1,7 +1,5 @@
 """Builds the values that say where a program stands: in the grid, in an array, and among the visits to a block."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import replace

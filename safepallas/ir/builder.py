@@ -1,7 +1,5 @@
 """Appends ops to a body, folding constants and reusing equal ops as it goes."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace

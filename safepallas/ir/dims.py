@@ -5,8 +5,6 @@ run in lockstep. A label that no output has is combined away, and one that no in
 dimension along which lanes move or mix in some other way.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Removes values with no lanes, such as `x[:0]`, for which no accelerator has a type."""
 
-from __future__ import annotations
-
 from safepallas.ir.interpreter import Rewriter
 from safepallas.ir.numerics import identity
 from safepallas.ir.program import Atom, Op, Program, const, walk

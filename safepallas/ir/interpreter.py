@@ -1,19 +1,15 @@
 """The one walk over a body. A pass subclasses it and gives a rule for each op that it treats specially."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from safepallas.ir.builder import Builder
 from safepallas.ir.program import Atom, Const, Op, Program, Var, View
 
-T = TypeVar("T")
 
-
-class Interpreter(Generic[T]):
+class Interpreter[T]:
     """Maps each value to a `T`. The rule for op `name` is the method `on_name`, or else `default`.
 
     A rule takes the op and its inputs. It returns its output, a list of its outputs, or None if it has none.

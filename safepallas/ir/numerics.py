@@ -1,7 +1,5 @@
 """NumPy's twin of each elementwise op that can be evaluated while tracing, and the algebra of reductions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any

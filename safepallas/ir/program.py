@@ -5,8 +5,6 @@ since both go through `REGISTER` buffers. So a pass that understands loads and s
 `docs/architecture.md` lists the operations.
 """
 
-from __future__ import annotations
-
 import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping

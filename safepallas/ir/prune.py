@@ -1,7 +1,5 @@
 """Cuts a body down to what some of its ops or values need."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Finds the user's line behind a traced operation, an exception or the current call."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 import os
@@ -87,7 +85,7 @@ def parameter_lines(function: Callable[..., Any]) -> dict[str, Line]:
     try:
         lines, first = inspect.getsourcelines(function)
         definition = ast.parse(textwrap.dedent("".join(lines)))
-    except (OSError, TypeError, SyntaxError):
+    except OSError, TypeError, SyntaxError:
         return {}
     arguments = next((node for node in ast.walk(definition) if isinstance(node, ast.arguments)), definition)
     file = inspect.unwrap(function).__code__.co_filename

@@ -1,7 +1,5 @@
 """A Program as text, for people who work on the passes."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 

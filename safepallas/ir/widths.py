@@ -1,7 +1,5 @@
 """Tells the widths of ragged blocks from a Program's other sizes, and finds sums that count them."""
 
-from __future__ import annotations
-
 from safepallas.ir.dims import ELEMENTWISE
 from safepallas.ir.program import Atom, Const, Op, Program
 

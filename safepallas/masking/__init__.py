@@ -4,8 +4,6 @@
 these rules miss is refused rather than read.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from safepallas.analysis.questions import Answers, answer

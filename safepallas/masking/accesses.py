@@ -1,7 +1,5 @@
 """The masking rules for memory and control flow: where absence starts, and where it is dropped."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

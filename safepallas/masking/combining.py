@@ -1,7 +1,5 @@
 """The masking rules for ops that combine lanes. Each replaces absent lanes with a value that it ignores."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -4,8 +4,6 @@ Most buffers get the same extents from every store, so a load's are known outrig
 records each lane's state as the kernel runs; it is pruned unless a mask ends up needing it.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """What masking knows about the lanes of a value."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 

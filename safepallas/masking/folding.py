@@ -1,7 +1,5 @@
 """Drops the reads of a shadow that find every lane real in every program, and with them the shadow and its masks."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from safepallas.analysis.questions import Asker, consult

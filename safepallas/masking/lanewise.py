@@ -1,7 +1,5 @@
 """The masking rules for ops that keep lanes apart: elementwise ops and fills."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The masking rules for means: a sum keeps count of its real lanes, and the division uses that count."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The masking rules for ops that move lanes. Absence moves with its lane."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 

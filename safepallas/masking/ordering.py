@@ -1,7 +1,5 @@
 """The masking rules for ops that put lanes where data says: sorts and scatters."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations

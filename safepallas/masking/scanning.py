@@ -3,8 +3,6 @@
 The real lanes are moved to the front, where no later lane can affect them, and are moved back afterwards.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The masking rules for the marks that tracing leaves on functions of JAX that take a size from a shape."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from safepallas.analysis.predicates import both

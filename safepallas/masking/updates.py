@@ -1,7 +1,5 @@
 """Finds the updates in a body, and puts those made in a branch into a form that masking can see."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Traces an access that the body makes through safepallas: checks its index and value, and binds the primitive."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple

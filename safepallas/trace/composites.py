@@ -1,7 +1,5 @@
 """Marks the functions of JAX that take a size from their operand's shape, so that masking can use its real extent."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile

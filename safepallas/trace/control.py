@@ -1,7 +1,5 @@
 """Imports control flow. Results and carries go through registers, and a loop's counter becomes its index."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """Imports local asynchronous copies and semaphores."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """Turns the errors that JAX raises while a body is traced into `SafetyError`s at the user's line."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

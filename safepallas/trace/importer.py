@@ -1,7 +1,5 @@
 """Walks a jaxpr, inlining its calls and applying a rule to each equation."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """The rule for an access under a `jax.vmap` inside a body."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Imports accesses to refs, giving each one form: a single view of a buffer, with a mask."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """Builds a Program from a traced `pallas_call`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The primitives that stand for safepallas's own operations while a body is traced. They never run."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -1,7 +1,5 @@
 """Imports the TPU's generator. A key for it is held as its two uint32 words; any other kind of key is left to JAX."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 import numpy as np

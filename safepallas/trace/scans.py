@@ -1,7 +1,5 @@
 """Finds each `lax.associative_scan`, which JAX traces as slices and pads, and marks where it starts and ends."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """Forward-mode derivatives of a `pallas_call`: the same call, with a tangent beside each ref that has one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache

@@ -1,7 +1,5 @@
 """Imports the primitives that compute on values, reducing JAX's many to the Program's few."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import reduce
 from itertools import accumulate

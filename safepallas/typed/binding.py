@@ -1,7 +1,5 @@
 """Matches a call's arguments to the annotations: finds the size of every axis, and the shape and dtype of every ref."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Mapping
@@ -92,7 +90,7 @@ class _Sizes:
             try:
                 expression = eval(f"f{axis!r}", dict(self.statics))  # as jaxtyping reads `{parameter}`
                 size = eval(expression, {**self.statics, **known})
-            except (NameError, SyntaxError):
+            except NameError, SyntaxError:
                 missing = listing(sorted(names_in(axis) - known.keys() - self.statics.keys()) or [axis])
                 raise ShapeError(
                     f"nothing gives the size of {missing}, in {ref}.",

@@ -1,7 +1,5 @@
 """Turns a traced position into a block of the Program, and into the edge that the body sees."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from itertools import product

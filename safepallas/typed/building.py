@@ -1,7 +1,5 @@
 """Builds the Program of a typed kernel for one binding of its arguments."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -72,7 +70,7 @@ class Building:
         value = self.options.init[ref.name]
         try:
             return jnp.broadcast_to(storable(ref.name, value, self.binding.dtypes[ref.name]), shape)
-        except (SafetyError, ValueError):
+        except SafetyError, ValueError:
             detail = f"`{ref.name}` holds {self.binding.dtypes[ref.name]}. Give a number that it can hold."
             raise RefTypeError(f"the `init` of `{ref.name}` is {value!r}.", self.options.line, detail) from None
 

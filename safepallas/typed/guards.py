@@ -1,7 +1,5 @@
 """The faults of windows and steps that cannot be seen once they have become ordinary ops."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

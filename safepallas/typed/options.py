@@ -1,7 +1,5 @@
 """The options of `safe_kernel`, checked against the kernel's signature."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Traces where each program stands: its step along each axis, and the position of each ref's block."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -168,7 +166,7 @@ class Placer:
         reads: list[tuple[Any, Any]] = []
         try:
             return self._call(function, live, reads, lazy=True), reads
-        except (RefTypeError, TypeError, AttributeError):  # it computes with a whole row of a table
+        except RefTypeError, TypeError, AttributeError:  # it computes with a whole row of a table
             reads.clear()
             return self._call(function, live, reads), reads
 

@@ -5,8 +5,6 @@ choosing, that would be a visit out of turn. So it rests on the step that ran la
 that step is a search, and an index map cannot make one.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reads a kernel's annotations."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import types
@@ -60,12 +58,12 @@ class Parameter:
 
 
 def _ref_parameter(name: str, hint: Any, line: Line | None) -> Parameter:
-    options = list(typing.get_args(hint)) if typing.get_origin(hint) in (typing.Union, types.UnionType) else [hint]
+    options = list(typing.get_args(hint)) if isinstance(hint, types.UnionType) else [hint]
     optional = type(None) in options
     [hint, *others] = [option for option in options if option is not type(None)]
     is_array = isinstance(hint, type) and issubclass(hint, jaxtyping.AbstractArray)
     if others or not (is_array and isinstance(hint.array_type, type) and issubclass(hint.array_type, Ref)):
-        shown = re.sub(r"\b(?:\w+\.)+(?=\w)", "", str(getattr(hint, "__name__", hint)))  # some versions add modules
+        shown = re.sub(r"\b(?:\w+\.)+(?=\w)", "", str(getattr(hint, "__name__", hint)))
         found = "has no annotation" if hint is inspect.Parameter.empty else f"is annotated `{shown}`"
         remedy = (
             f'Write a ref type with its shape, such as `{name}: Float[In, "M N"]`, or put a static parameter after `*`.'

@@ -1,7 +1,5 @@
 """The ref through which a `window` or `steps` function reads a table."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Iterable, Iterator

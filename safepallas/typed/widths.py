@@ -1,7 +1,5 @@
 """Finds the constants of a body that come from the width of a ragged block, by tracing it again at another width."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -39,7 +39,7 @@ class _Worker:
                     return "done"
                 self.results += [] if result is ... else [result]
                 self.heard = time.monotonic()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             return "crashed"
         return "hung" if time.monotonic() - self.heard > patience else None
 

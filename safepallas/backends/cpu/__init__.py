@@ -1,7 +1,5 @@
 """The checked CPU runtime: one XLA program, made fast by widening blocks wherever that provably changes nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Chooses how many programs of each parallel axis run at once."""
 
-from __future__ import annotations
-
 import math
 
 from safepallas.analysis.regions import is_quiet

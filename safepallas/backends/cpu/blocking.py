@@ -3,8 +3,6 @@
 Kernels that index whole refs by hand can then be widened and batched like any other.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from dataclasses import replace

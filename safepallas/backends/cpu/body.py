@@ -1,8 +1,6 @@
 """Runs one program's body, with every buffer a JAX value."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +30,7 @@ class Body(Emitter):
         self._checks: list[tuple[Array, Sequence[Array]]] = []
         """Those of the current region so far: whether each failed, and its record."""
 
-    def run(self, ops: Sequence[Op]) -> None:
+    def run(self, ops: Iterable[Op]) -> None:
         outer, self._checks = self._checks, []
         super().run(ops)
         if self._checks:
@@ -174,7 +172,7 @@ class Body(Emitter):
     def _record_first_fault(self) -> None:
         """One update for a whole region. XLA takes quadratic time to compile a chain of them."""
         old = self.held[RECORD]
-        first = [np.int32(NO_FAULT)] * len(old)
+        first: list[Array] = [np.int32(NO_FAULT)] * len(old)
         for failed, record in sorted(self._checks, key=lambda check: -check[1][0]):
             first = [y if x is y else lax.select(failed, y, x) for x, y in zip(first, record)]
         self.held[RECORD] = jnp.where(first[0] < old[0], jnp.stack(first), old)

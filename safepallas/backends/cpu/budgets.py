@@ -1,7 +1,5 @@
 """How large the values of one step should be, and how large they may be."""
 
-from __future__ import annotations
-
 import math
 
 from safepallas.ir.dims import ELEMENTWISE, MOVES

@@ -1,7 +1,5 @@
 """Makes one gather of blocks that are fetched apart from one array and then joined, as a window's list is."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from safepallas.ir.interpreter import Rewriter

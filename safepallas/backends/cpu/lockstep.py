@@ -4,8 +4,6 @@
 runs if any program takes it, and its writes are masked for the others.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

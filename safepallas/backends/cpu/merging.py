@@ -1,7 +1,5 @@
 """Proves that the steps of a sequential axis only reduce into accumulators, so that one wide step does as they do."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from safepallas.analysis.threads import Thread, input_key

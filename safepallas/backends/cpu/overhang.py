@@ -1,7 +1,5 @@
 """Works out what the lanes past an array's end give to a reduction, so that a widened block can leave them out."""
 
-from __future__ import annotations
-
 from safepallas.analysis.linear import Lane, Linear
 from safepallas.analysis.threads import Thread, input_key
 from safepallas.ir import numerics

@@ -1,7 +1,5 @@
 """Takes what only the first or the last step does out of the innermost loop."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Runs the grid: a loop for each axis, whose steps are batches of programs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Takes out of a checked program what only hinders the CPU runtime."""
 
-from __future__ import annotations
-
 from safepallas.analysis.lanes import Lanes
 from safepallas.analysis.linear import Linear
 from safepallas.analysis.predicates import Predicate, implies, negation

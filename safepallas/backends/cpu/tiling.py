@@ -1,7 +1,5 @@
 """Lays an operand's blocks over its array, for a grid whose programs run in batches."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

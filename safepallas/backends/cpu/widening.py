@@ -4,8 +4,6 @@ That is sound for a parallel axis along which the body is pointwise, and for a s
 reduces into accumulators (`merging.py`). Both need positions to be used only as `id * block + lane`.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Reads and writes windows of arrays, including those that hang over an end."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ Mosaic lacks many functions and nearly all arithmetic on 8 bits, and leaves unde
 zero, long shifts and conversions out of range. A lane of padding may hold any of those.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from functools import partial, reduce

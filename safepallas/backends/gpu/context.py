@@ -1,7 +1,5 @@
 """What the parts of the lowering share: the builder, and where everything that has been computed is."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple

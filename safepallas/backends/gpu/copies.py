@@ -1,7 +1,5 @@
 """The copies of `sp.gpu`, between a window of global memory and a block of shared memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import reduce

@@ -3,8 +3,6 @@
 Every array has the same layout, one element a register, so Mosaic has nothing to infer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

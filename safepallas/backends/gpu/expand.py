@@ -6,8 +6,6 @@ Those are elementwise ops, moves, `reduce`, accesses and control flow, and two o
 - `matmul(a, b, start)`: `start + a @ b` on the tensor cores, for matrices with at most one batch dimension.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from typing import Any

@@ -1,7 +1,5 @@
 """Where a program stands: its ids, and the window of each array that a step of its loop sees."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Compiles for an H100 without one, given the `gpu` extra and `ptxas`."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import importlib.util
@@ -21,6 +19,7 @@ from jax.experimental import topologies
 from safepallas.backends.gpu.machine import SHARED_BYTES, WARP
 from safepallas.errors import TargetError
 from safepallas.ir.source import calling_line
+lazy from safepallas import _jax_gpu
 
 _DEVICE = {
     "core_count": 132,
@@ -108,8 +107,6 @@ def _dumping(file: IO[str]) -> Iterator[None]:
 
 def compile_for_h100(function: Callable[..., Any], *args: Any) -> Compiled:
     """Takes a function with one kernel through `ptxas` for sm_90a. The arguments may be `ShapeDtypeStruct`s."""
-    from safepallas import _jax_gpu  # it imports Mosaic GPU
-
     sharding = jax.NamedSharding(jax.sharding.Mesh([device()], ("h100",)), jax.P())
     abstract = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
     start = time.process_time()

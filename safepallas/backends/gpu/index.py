@@ -5,8 +5,6 @@ is what lets an access use one address register and many immediate offsets, prov
 aligned vector, and drop the guards that cannot fail.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The part of expansion that deals with accesses, gathers, scatters and bitcasts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

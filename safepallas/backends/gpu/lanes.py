@@ -4,8 +4,6 @@ A move costs nothing here: it changes which positions are asked of its input. Po
 for, since every access is guarded, and the lanes that come of them are never used.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Generator, Hashable, Sequence
 from functools import reduce

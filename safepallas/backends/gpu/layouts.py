@@ -4,8 +4,6 @@ A value in the lowered program has the shape of one thread's registers, or is a 
 last register axis is the vector: it runs along neighbouring lanes of the array's last dimension.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple

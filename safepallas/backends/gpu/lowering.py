@@ -3,8 +3,6 @@
 A statement is a group of stores, a reduction, or a value that has a home. Other arrays are computed on the spot.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

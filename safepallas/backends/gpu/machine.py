@@ -1,7 +1,5 @@
 """The facts about an H100 that the lowering relies on."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax.numpy as jnp

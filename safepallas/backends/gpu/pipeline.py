@@ -5,8 +5,6 @@ only if it differs from the one before, so skipped steps fetch nothing. Two ops 
 are a slot and a window of the array, and `arrival`, which waits for a slot.
 """
 
-from __future__ import annotations
-
 import math
 from functools import partial
 

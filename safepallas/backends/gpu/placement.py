@@ -5,8 +5,6 @@ needs, when it needs them. A value is put in shared memory if it would otherwise
 or computed too often. Results of the tensor cores, and the buffers that accumulate them, stay in registers if they fit.
 """
 
-from __future__ import annotations
-
 import enum
 import math
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Runs the passes, spending as much shared memory on speed as the kernel leaves free."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable

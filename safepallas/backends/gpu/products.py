@@ -4,8 +4,6 @@ An operand that TMA brought in the right form is read where it lies. Any other i
 with zeros along the contraction, into shared memory.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

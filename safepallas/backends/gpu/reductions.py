@@ -3,8 +3,6 @@
 Each warp stores its own part of the result, and whoever reads the result combines the parts.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from safepallas.backends.gpu.context import Context

@@ -4,8 +4,6 @@ Most blocks are never copied: an access to the block becomes an access to the ar
 prefetched, if it accumulates, or if the kernel may read back what it stored in the overhang.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from dataclasses import replace

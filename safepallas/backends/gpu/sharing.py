@@ -1,7 +1,5 @@
 """Lets values whose lives do not overlap share memory, and puts a barrier wherever threads hand data to each other."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

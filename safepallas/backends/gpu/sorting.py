@@ -1,7 +1,5 @@
 """A stable bitonic sort, as two loops over buffers, so that its code does not grow with the length."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Cuts a statement into tiles, so that the registers that it needs do not grow with the block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from safepallas.backends.gpu.context import Context, Survey

@@ -1,7 +1,5 @@
 """Where the elements of an array lie in memory, and the guarded accesses to them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Ops on the bits of lanes narrower than 32, done in 32-bit lanes."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax

@@ -1,7 +1,5 @@
 """Any `dot_general` as a matrix product, and integer products on hardware that multiplies only floats."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

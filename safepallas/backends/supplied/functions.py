@@ -1,7 +1,5 @@
 """Elementwise functions of float32, from `exp`, `log`, `log1p`, `sqrt`, `tanh`, `sin`, `cos` and `atan2`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial

@@ -4,8 +4,6 @@ That covers int-array indices of refs, and the gathers and scatters of values. A
 putting it in a register buffer, so a back end needs only scalar indices and windows.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Moves lanes with nothing but unit-stride slices, concatenation, reshapes and selects."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reductions and running reductions of 32-bit lanes, from elementwise ops and a target's own sum, max and min."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp

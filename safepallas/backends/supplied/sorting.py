@@ -1,7 +1,5 @@
 """A stable bitonic sort of 32-bit lanes, and `top_k`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

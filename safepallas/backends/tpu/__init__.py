@@ -3,8 +3,6 @@
 A chain of passes first rewrites the program until every block, buffer and access is one that Mosaic has.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

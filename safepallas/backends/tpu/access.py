@@ -5,8 +5,6 @@ lanes there in registers. That serves strides, windows that spill, and traced st
 Some of those lower as they stand, and fail only when they are compiled.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

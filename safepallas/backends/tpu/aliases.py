@@ -4,8 +4,6 @@ Pallas's aliasing keeps the blocks that are never visited, but it does not fill 
 with the same block, which the body copies at the first visit.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from safepallas.backends.tpu.rewriting import Pass

@@ -1,7 +1,5 @@
 """Wraps the kernel in a `pallas_call`: its grid, block specs, scalar prefetch, aliases and compiler parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -62,7 +60,7 @@ class Call:
             and not o.table
             and len(o.kept_dims) < len(o.block)
         }
-        """Pallas cannot lower a copy of a squeezed block (0.10 to 0.12), so the body drops those dimensions itself."""
+        """Pallas cannot lower a copy of a squeezed block (0.11 and 0.12), so the body drops those dimensions itself."""
         for number, output in enumerate(self.outputs):
             if output.argument is not None:
                 self.alias(number, output)

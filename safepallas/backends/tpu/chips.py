@@ -1,7 +1,5 @@
 """What each TPU has: memory, tiles and matrix units."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

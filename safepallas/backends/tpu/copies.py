@@ -4,8 +4,6 @@ A wait counts bytes, and need not name the copy that it waits for. So if one cop
 them are, and the waits go. The race check has shown that nothing looks at a buffer in between.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

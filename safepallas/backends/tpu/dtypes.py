@@ -3,8 +3,6 @@
 Those come from Python numbers, iotas and sums of integers. An integer is narrowed only where the result cannot change.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Removes int-array indices, but for the one gather that a TPU has: within a vector register."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from safepallas.backends.supplied.indexing import ScalarIndexing

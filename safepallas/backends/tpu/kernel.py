@@ -1,7 +1,5 @@
 """Emits the body of the `pallas_call`, and its index maps, from a program that the passes have made legal."""
 
-from __future__ import annotations
-
 import string
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +17,6 @@ from safepallas.backends.tpu.chips import Chip
 from safepallas.backends.tpu.layout import tiles_of
 from safepallas.backends.tpu.rewriting import is_copy
 from safepallas.backends.tpu.values import Values
-from safepallas.ir.numerics import is_float
 from safepallas.ir.program import Atom, Buffer, Const, Op, Program, Space, View, is_const
 
 
@@ -138,16 +135,11 @@ class Kernel(Values):
                 text, scalars = text + _without_braces(literal) + "{}", [*scalars, value]
             else:
                 if scalars:
-                    _print_scalars(text, scalars)
+                    pl.debug_print(text, *scalars)
                 pl.debug_print(("" if scalars else text) + _without_braces(literal) + "{}", value)
                 text, scalars = "", []
         if text:
-            _print_scalars(text, scalars)
-
-
-def _print_scalars(text: str, scalars: list[Array]) -> None:
-    formats = _jax.TPU_FORMATS_FLOATS or not any(is_float(x.dtype) for x in scalars)
-    pl.debug_print(text if formats else text.replace("{}", "_"), *scalars)
+            pl.debug_print(text, *scalars)
 
 
 def _without_braces(text: str) -> str:

@@ -1,7 +1,5 @@
 """Reshapes arrays so that their blocks obey Mosaic's rule for the last two dimensions."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from safepallas.backends.supplied.moves import round_up

@@ -1,7 +1,5 @@
 """Refuses what the chip cannot do, before Mosaic sees the kernel, and counts on-chip memory."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

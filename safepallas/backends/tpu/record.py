@@ -1,7 +1,5 @@
 """Turns `check` ops into stores to the fault record, an output in scalar memory."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

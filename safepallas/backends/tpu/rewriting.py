@@ -1,7 +1,5 @@
 """What the passes of this back end share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 

@@ -4,8 +4,6 @@ A small array stays on chip for the whole kernel. Of a larger one, each access c
 touches, works on those, and copies them back.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

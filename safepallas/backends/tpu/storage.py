@@ -1,7 +1,5 @@
 """Gives every buffer a dtype, rank and kind of access that its memory allows, and a place among the scratch."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """The ops on values, in forms that Mosaic has."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 
@@ -79,7 +77,7 @@ class Values(Emitter):
             return cast(on_narrow_bits(name, *inputs), dtype)
         if not (dtype == BF16 and name in _IN_BF16 and inputs[0].shape):
             inputs = tuple(map(widen, inputs))
-        if name == "ne" and numerics.is_float(dtype):  # JAX 0.10 lowers `ne` to a comparison that is false for NaN
+        if name == "ne" and numerics.is_float(dtype):  # jax 0.11 lowers `ne` to a comparison that is false for NaN
             return ~lax.eq(*inputs)
         if name in ("max", "min"):
             return cast(reductions.as_signed(partial(self.native, op), name, *inputs), dtype)

@@ -4,8 +4,6 @@ An input is fetched as the few aligned blocks that cover it, still pipelined, an
 shares its tiles with its neighbours, so it is left in global memory and written there after its last visit.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import NamedTuple

@@ -4,8 +4,6 @@
 for each, made of ops that it can. A value is a scalar, or an array whose last dimension is the 128 threads.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -3,8 +3,6 @@
 Every access is a volatile instruction, so LLVM keeps accesses and barriers in the order in which they were emitted.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

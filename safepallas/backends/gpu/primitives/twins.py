@@ -1,7 +1,5 @@
 """The interpretable twin of each function in `inline`. An access that would fault on a GPU raises here."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
