@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gpu_support import best_ways, check_functions, integers, normal
+from gpu_support import best_ways, check_functions, integers, normal, run
 from jax import lax
+from jax.experimental.pallas import tpu as pltpu
 from jax.extend.random import threefry2x32_p
+
+import safepallas as sp
 
 SPECIAL = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 0.5, 2.5, -1.5, 3e9, -3e9, 1e-30], np.float32)
 
@@ -186,3 +189,14 @@ def test_a_float32_product_keeps_its_infinities_and_exact_integers(way):
     x, y = integers(1, 9, 16, 24, dtype="f4"), integers(-9, 9, 24, 16, dtype="f4")
     x[0, 0], x[1, 1], x[2, 2] = np.inf, -np.inf, np.nan
     check_functions(way, {"product": jnp.dot}, x, y, tolerance=0)
+
+
+@best_ways
+def test_a_scalar_that_is_known_when_emitting_can_be_negated(way):
+    def body(x, y, flag):
+        flag[...] = True
+        y[...] = jnp.where(~flag[...], 0, x[...])
+
+    x = normal(3, 5)
+    call = sp.pallas_call(body, x, scratch_shapes=[pltpu.SMEM((), np.bool_)])
+    np.testing.assert_array_equal(run(way, call, x), x)

@@ -42,6 +42,8 @@ class _Emitter(Emitter):
         return self.primitives.spread(value, atom.shape) if atom.shape else value
 
     def default(self, op: Op, *inputs: Array) -> Array:
+        if all(isinstance(x, np.ndarray) for x in inputs):  # Mosaic's rule for `not` fails on a literal
+            inputs = tuple(self.primitives.spread(x, ()) for x in inputs)
         try:
             arrays = [lax.full((), x) if isinstance(x, np.ndarray) else x for x in inputs]
             return self.arithmetic.apply(op.name, arrays, op.output.dtype, options(op))

@@ -94,7 +94,7 @@ def numbers(table: np.ndarray) -> Array:
 
 def spread(x: Array, registers: Shape) -> Array:
     def body(old: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(old if old.ndim else _array([_register(old.item())]), registers).copy()
+        return np.broadcast_to(_array([_register(old.item())]) if registers and not old.ndim else old, registers).copy()
 
     return _call(body, [x], (registers, x.dtype))
 

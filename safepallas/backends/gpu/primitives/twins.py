@@ -30,7 +30,7 @@ def numbers(table: np.ndarray) -> Array:
 
 
 def spread(x: Array, registers: Shape) -> Array:
-    return jnp.broadcast_to(x, (*registers, THREADS))
+    return jnp.broadcast_to(x, (*registers, THREADS) if registers else ())
 
 
 def shuffle(x: Array, distance: int) -> Array:
