@@ -3,6 +3,7 @@
 Every array has the same layout, one element a register, so Mosaic has nothing to infer.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -164,11 +165,19 @@ def _kernel(plan: Plan, given: Sequence[Buffer], fresh: Sequence[Buffer], interp
     return lambda *arrays: kernel(*arrays)[: len(fresh)]
 
 
+def _stored(x: Array, memory: Buffer) -> Array:
+    """An argument as the kernel sees it. Its rows may be longer there, and end in zeros."""
+    x = x.astype(memory.dtype)
+    if x.size == math.prod(memory.shape):
+        return x.reshape(memory.shape)
+    return lax.pad(x, np.zeros((), x.dtype), [(0, new - old, 0) for old, new in zip(x.shape, memory.shape)])
+
+
 def launch(plan: Plan, arguments: Sequence[Array], interpret: bool) -> list[Array]:
     """Runs the kernel, and returns the outputs of the scheduled program."""
     program, memory = plan.scheduled, dict(zip(plan.scheduled.operands, plan.arrays))
     given = {o: arguments[o.argument] for o in program.operands if o.argument is not None}
-    given = {o: x.astype(memory[o].dtype).reshape(memory[o].shape) for o, x in given.items()}
+    given = {o: _stored(x, memory[o]) for o, x in given.items()}
     fresh = [operand for operand in program.outputs if operand not in given]
     kernel = _kernel(plan, [memory[o] for o in given], [memory[o] for o in fresh], interpret)
 

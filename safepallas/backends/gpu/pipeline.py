@@ -10,17 +10,47 @@ from functools import partial
 
 from safepallas.analysis.linear import lane
 from safepallas.analysis.scalars import Scalars
-from safepallas.backends.gpu.grid import Grid
+from safepallas.backends.gpu.grid import Grid, reuse
 from safepallas.backends.gpu.layouts import WGMMA_ROWS, core
 from safepallas.backends.gpu.machine import TMA_BOX, VECTOR_BYTES, stored_as
 from safepallas.backends.gpu.placement import keeps_lanes, origin, swizzle_for
 from safepallas.backends.gpu.storage import Strips, strips
+from safepallas.backends.supplied.moves import round_up
 from safepallas.ir.dims import signature
-from safepallas.ir.program import INT, ZERO, Atom, Buffer, Const, Op, Operand, Space, Span, View, const, is_const, walk
+from safepallas.ir.program import (
+    INT,
+    ZERO,
+    Atom,
+    Buffer,
+    Const,
+    Op,
+    Operand,
+    Program,
+    Shape,
+    Space,
+    Span,
+    View,
+    const,
+    is_const,
+    walk,
+)
 
 _MOST_SLOTS = 4
 _LEAST_BYTES = 2048
 """A smaller block is not worth a barrier."""
+_LINE_BYTES = 128
+_LEAST_REUSE, _LEAST_PADDED_BYTES = 8, 2**20
+"""Measured on an H100: padding an array costs about as much as misaligned rows add to five reads of it."""
+
+
+def padded_shape(program: Program, operand: Operand) -> Shape:
+    """The operand's shape, with longer rows if it pays to copy it so that each starts on a cache line."""
+    shape, itemsize = operand.shape, stored_as(operand.buffer.dtype).itemsize
+    large = len(core(shape)) > 1 and math.prod(shape) * itemsize >= _LEAST_PADDED_BYTES
+    if not large or operand.buffer.space is not Space.BLOCK or reuse(program, operand) < _LEAST_REUSE:
+        return shape
+    pitch = round_up(shape[-1], _LINE_BYTES // itemsize)
+    return (*shape[:-1], pitch) if pitch < 2 * shape[-1] else shape
 
 
 class Pipeline:
@@ -69,7 +99,7 @@ class Pipeline:
             return None
         if not last or last.size == 1 or len(operand.shape) > 5 or max(shape[:-1], default=1) > TMA_BOX or itemsize > 4:
             return None
-        pitch = operand.shape[-1] if len(operand.shape) > 1 else 0
+        pitch = self.grid.arrays[buffer].shape[-1] if len(operand.shape) > 1 else 0
         start = math.gcd(self.facts.divisor(last.index) * last.unit, last.offset)
         if math.gcd(pitch, start) * itemsize % VECTOR_BYTES or any(dim.offset < 0 for dim in operand.block):
             return None

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from safepallas.analysis.scalars import Scalars
 from safepallas.backends import NO_FAULT, record_length
 from safepallas.backends.gpu.grid import Grid
-from safepallas.backends.gpu.pipeline import Pipeline
+from safepallas.backends.gpu.pipeline import Pipeline, padded_shape
 from safepallas.ir.dims import ELEMENTWISE
 from safepallas.ir.interpreter import Rewriter
 from safepallas.ir.program import (
@@ -95,7 +95,7 @@ class _Scheduler(Rewriter):
         buffer, result = operand.buffer, operand.result
         if result is None and buffer in self.program.mutable and buffer.space is Space.GLOBAL:
             result = next(self.results)  # the caller's array must not change
-        array = replace(buffer, shape=operand.shape, space=Space.GLOBAL)
+        array = replace(buffer, shape=padded_shape(self.program, operand), space=Space.GLOBAL)
         self.operands.append(Operand.whole(array, operand.argument, result))
         return array
 
