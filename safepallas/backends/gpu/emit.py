@@ -126,7 +126,10 @@ class _Emitter(Emitter):
                 op.views, starts[::2], starts[1::2], op.params["forms"]
             )
         ]
-        return self.primitives.wgmma(total, *zip(operands[::2], operands[1::2]))
+        return self.primitives.wgmma(total, *zip(operands[::2], operands[1::2]), overlaps=op.params["overlaps"])
+
+    def on_drain(self, op: Op) -> None:
+        self.primitives.drain()
 
     def on_print(self, op: Op, *values: Array) -> None:
         text = op.params["format"]
