@@ -55,7 +55,7 @@ def through_shared_memory(p, x, out, smem):
     p.put(dealt(p, out, 16), p.fetch(dealt(p, smem, 16, 2, SWIZZLE)._replace(terms=(127 - p.thread(),)), (16,), False))
 
 
-def multiply(transposed, overlaps=False):
+def multiply(transposed):
     def body(p, x, out, smem):
         values = p.fetch(dealt(p, x, 16), (16,), True)
         for quarter in range(4):
@@ -63,10 +63,7 @@ def multiply(transposed, overlaps=False):
             p.put(address._replace(offsets=address.offsets + 2048 * quarter), values + np.asarray(quarter, BF16))
         p.barrier(True)
         pair = (Operand(smem.at[pl.ds(side, 1)], transposed[side]) for side in range(2))
-        total = p.wgmma(p.spread(np.asarray(1, "f4"), (1, 8, 2, 2)), tuple(pair), overlaps=overlaps)
-        if overlaps:
-            p.drain()
-            total = lax.optimization_barrier(total)
+        total = p.wgmma(p.spread(np.asarray(1, "f4"), (1, 8, 2, 2)), tuple(pair))
         p.put(dealt(p, out, 16), total[0, 2:6].reshape(16, 128).astype(BF16))
 
     return body
@@ -97,7 +94,6 @@ CASES = {  # body, dtype, scratch, and what its PTX must have
         STRIPS,
         [r"(?s)fence.proxy.async.*bar.sync.*wgmma.fence.*m64n64k16.f32.bf16.*commit_group.*wait_group\S* 0"],
     ),
-    "drain": (multiply((False, True), True), BF16, STRIPS, [r"(?s)commit_group.*wait_group\S* 1.*wait_group\S* 0"]),
     "transposed wgmma": (multiply((True, False)), BF16, STRIPS, [r"wgmma.mma_async.*p, 1, 1, 1, 1;"]),
 }
 
@@ -187,10 +183,10 @@ def shifted(by):
 
 
 class Careless:
-    """The inline primitives, but with some replaced."""
+    """The inline primitives, but with another barrier."""
 
-    def __init__(self, **replaced):
-        vars(self).update(vars(inline), **replaced)
+    def __init__(self, barrier):
+        vars(self).update(vars(inline), barrier=barrier)
 
 
 @needs_compiler
@@ -199,9 +195,8 @@ class Careless:
     [
         ((shifted(1), "f4", []), inline, "misaligned"),
         ((shifted(4), "f4", []), inline, "out of bounds"),
-        (CASES["barrier"][:3], Careless(barrier=lambda fence: None), "threads race"),
-        (CASES["wgmma"][:3], Careless(barrier=lambda fence: inline.barrier(False)), "no fence"),
-        (CASES["drain"][:3], Careless(drain=lambda: None), "used before its wait"),
+        (CASES["barrier"][:3], Careless(lambda fence: None), "threads race"),
+        (CASES["wgmma"][:3], Careless(lambda fence: inline.barrier(False)), "no fence"),
     ],
 )
 def test_the_emulator_finds_faults(case, primitives, fault, monkeypatch):

@@ -51,8 +51,6 @@ class Warpgroup:
         special |= {f"%ctaid.{axis}": number for axis, number in zip("xyz", block)}
         self.registers = {name: np.broadcast_to(x, 128).astype(np.uint64) for name, x in (special | symbols).items()}
         self.active = np.ones(128, bool)
-        self.products = [(set(), [])]
-        """The registers and shared bytes of each group of `wgmma` that has not been waited for. The last is open."""
 
     def read(self, operand):
         if operand not in self.registers:
@@ -93,16 +91,8 @@ class Warpgroup:
                 if op.name in ("bra", "ret"):
                     places[self.active] = self.labels[op.operands[0]] if op.operands else end
                 elif self.active.any() and op.name not in _IGNORED:
-                    self.require_settled(op)
                     getattr(self, "on_" + op.name, self.arithmetic)(op, *op.operands)
-        if any(registers for registers, _ in self.products):
-            raise Fault("the block ends while a product is running")
         self.memory.finish()
-
-    def require_settled(self, op):
-        for registers, _ in self.products if op.name != "wgmma" else ():
-            if registers and not registers.isdisjoint(name for x in op.operands for name in _listed(x)):
-                raise Fault("an accumulator is used before its wait")
 
     def arithmetic(self, op, result, *operands):
         bits = list(map(self.read, operands))
@@ -198,8 +188,6 @@ class Warpgroup:
         where = [number(x, "s32") for x in reversed(starts)] if "tensor" in op.flags else number(operands[2], "s32")
         barrier = None if "bulk_group" in op.flags else self.uniform(self.address(operands[-1], op.flags))
         self.memory.copy(self.uniform(self.address(near, op.flags)), number(source, "u64"), where, barrier)
-        if any(self.memory.in_flight[places].any() for _, operands in self.products for places in operands):
-            raise Fault("a TMA copy overwrites a block that is being multiplied")
 
     def _matrix(self, descriptor, rows, depth, kind, transposed):
         descriptor, dtype = self.uniform(self.read(descriptor)), TYPES["f32" if kind == "tf32" else kind]
@@ -210,24 +198,17 @@ class Warpgroup:
             offsets = row // width * leading + row % width * dtype.itemsize + k // 8 * stride + k % 8 * swizzle
         else:
             offsets = row // 8 * stride + row % 8 * swizzle + k * dtype.itemsize
-        addresses = swizzled(start + offsets, swizzle)
-        self.products[-1][1].append(addresses - SHARED_BASE)
-        data = self.memory.read_async(addresses, dtype.itemsize)
+        data = self.memory.read_async(swizzled(start + offsets, swizzle), dtype.itemsize)
         data = data.view(np.uint32) & 0xFFFFE000 if kind == "tf32" else data
         return data.view(dtype).reshape(rows, depth).astype(np.float64)
 
     def on_wgmma(self, op, *operands):
-        if "commit_group" in op.flags:
-            self.products.append((set(), []))
-        if "wait_group" in op.flags:
-            del self.products[: -1 - int(operands[0])]
         if "mma_async" not in op.flags:
             return
         [(n, k)] = (map(int, found.groups()) for flag in op.flags if (found := re.fullmatch(r"m64n(\d+)k(\d+)", flag)))
         (total, a, b, keep, *_), dtype = operands, TYPES[op.types[0]]
         turned = [int(x) for x in operands[6:]] or [0, 0]
         product = self._matrix(a, 64, k, op.types[1], turned[0]) @ self._matrix(b, n, k, op.types[2], turned[1]).T
-        self.products[-1][0].update(_listed(total))
         for number, name in enumerate(_listed(total)):
             rows = THREAD // 32 * 16 + THREAD % 32 // 4 + number // 2 % 2 * 8
             columns = number // 4 * 8 + THREAD % 4 * 2 + number % 2

@@ -126,10 +126,7 @@ class _Emitter(Emitter):
                 op.views, starts[::2], starts[1::2], op.params["forms"]
             )
         ]
-        return self.primitives.wgmma(total, *zip(operands[::2], operands[1::2]), overlaps=op.params["overlaps"])
-
-    def on_drain(self, op: Op) -> None:
-        self.primitives.drain()
+        return self.primitives.wgmma(total, *zip(operands[::2], operands[1::2]))
 
     def on_print(self, op: Op, *values: Array) -> None:
         text = op.params["format"]

@@ -23,9 +23,6 @@ from safepallas.ir.program import (
 )
 from safepallas.ir.prune import computing
 
-_BAND = 16
-"""About the square root of the number of programs that an H100 runs at once."""
-
 
 def reuse(program: Program, operand: Operand) -> int:
     """For an input of a kernel with products, how many programs share each block. Otherwise 0."""
@@ -51,16 +48,6 @@ def _unravel(b: Builder, number: Atom, axes: Sequence[Axis], sizes: Sequence[Ato
     return ids
 
 
-def _in_bands(b: Builder, number: Atom, rows: int, columns: int) -> Atom:
-    """Renumbers programs to go down the columns of a band of rows. Those that run together then share more in L2."""
-    band, area = min(_BAND, rows), rows * columns
-    inner = b.apply("rem", number, area)
-    first, along = b.mul(b.apply("div", inner, band * columns), band), b.apply("rem", inner, band * columns)
-    height = b.apply("min", b.sub(rows, first), band)
-    row, column = b.add(first, b.apply("rem", along, height)), b.apply("div", along, height)
-    return b.add(b.sub(number, inner), b.add(b.mul(row, columns), column))
-
-
 class _Lookahead(Replay):
     """Copies the ops behind block indices. The tables that they read are never written."""
 
@@ -80,11 +67,7 @@ class Grid:
         parallel = [axis for axis in program.axes if axis.parallel]
         self.sequential = [axis for axis in program.axes if not axis.parallel]
         self.launch = Axis("program", math.prod(axis.size or 1 for axis in parallel), Var((), INT), True)
-        number: Atom = self.launch.id
-        long = [axis.size for axis in parallel if axis.size and axis.size > 1]
-        if len(long) > 1 and sum(reuse(program, operand) >= _BAND for operand in program.operands) > 1:
-            number = b.clamp(_in_bands(b, number, *long[-2:]), 0, math.prod(long) - 1)
-        self._fixed = _unravel(b, number, parallel, [const(axis.size) for axis in parallel])
+        self._fixed = _unravel(b, self.launch.id, parallel, [const(axis.size) for axis in parallel])
         lasts = self._evaluate([last_id(axis) for axis in self.sequential], self._fixed)
         self._sizes = [b.apply("max", b.add(last, 1), 1) for last in lasts]
         self.steps: Atom = const(1)

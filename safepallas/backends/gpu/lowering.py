@@ -20,7 +20,7 @@ from safepallas.backends.gpu.placement import LAZY, Home
 from safepallas.backends.gpu.reductions import Reduction
 from safepallas.backends.gpu.statement import Statement
 from safepallas.backends.gpu.storage import Storage, shared
-from safepallas.ir.program import Atom, Buffer, Const, Op, Shape, Var, View, const
+from safepallas.ir.program import Atom, Const, Op, Shape, Var, View, const
 
 _SCALAR = Tile((), ())
 
@@ -39,18 +39,9 @@ class Lowering(Context):
     def temporary(self, var: Var, skew: int, leading: Shape = ()) -> Storage:
         return self.reserve(shared("values", (*leading, *var.shape), var.dtype, self.b.source, skew))
 
-    def drain(self, buffer: Buffer, *users: Op) -> None:
-        """Waits for any product that is adding to the buffer, unless the user is that same accumulation."""
-        own = [{product, load} for product, load in self.placement.overlapped.items() if load.view.buffer is buffer]
-        if own and set().union(*own).isdisjoint(users):
-            self.b.effect("drain")
-            total = self.b.load(self.held[buffer])  # being opaque, it is not read before the wait
-            self.b.store(self.held[buffer], self.b.emit("opaque", [total], total.shape, total.dtype))
-
     def on_value(self, op: Op) -> None:
         home = self.placement.homes.get(op.output)
         if op.name == "load" and op.view.buffer in self.held:
-            self.drain(op.view.buffer, op)
             (self.registers if op.output.shape else self.scalars)[op.output] = self.b.load(self.held[op.view.buffer])
             if home is Home.SHARED:
                 self.settle(op, home, self.survey(op.outputs), lambda lanes: [lanes.of(op.output)])
@@ -120,8 +111,6 @@ class Lowering(Context):
             return
         survey = self.survey(x for store in stores for x in store.uses())
         statement = Statement(self, op, shape, survey, [store.view for store in stores], bool(held))
-        for store in held:
-            self.drain(store.view.buffer, self.program.definitions.get(store.inputs[1], store))  # type: ignore[arg-type]
         old = {store: Var(shape, store.view.buffer.dtype) for store in held}
         self.registers.update({var: b.load(self.held[store.view.buffer]) for store, var in old.items()})
 

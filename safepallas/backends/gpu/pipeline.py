@@ -6,7 +6,6 @@ are a slot and a window of the array, and `arrival`, which waits for a slot.
 """
 
 import math
-from collections import Counter
 from functools import partial
 
 from safepallas.analysis.linear import lane
@@ -54,19 +53,8 @@ def padded_shape(program: Program, operand: Operand) -> Shape:
     return (*shape[:-1], pitch) if pitch < 2 * shape[-1] else shape
 
 
-def _accumulating(program: Program) -> list[Op]:
-    """The products that every step adds to a buffer, and does nothing else with."""
-    uses, found = Counter(atom for op in walk(program.body) for atom in op.uses()), []
-    for store in (op for op in program.body if op.name == "store" and is_const(op.inputs[0], True)):
-        product = program.definitions.get(store.inputs[1])  # type: ignore[arg-type]
-        load = product and product.name == "matmul" and program.definitions.get(product.inputs[2])  # type: ignore[arg-type]
-        if product and load and load.views == store.views and uses[load.output] == uses[product.output] == 1:
-            found.append(product)
-    return found
-
-
 class Pipeline:
-    def __init__(self, grid: Grid, facts: Scalars, room: int, overlap: bool) -> None:
+    def __init__(self, grid: Grid, facts: Scalars, room: int) -> None:
         self.grid, self.b, self.facts, self.program = grid, grid.b, facts, grid.program
         self.buffers: dict[Operand, Buffer] = {}
         self._counts: dict[Operand, tuple[View, View]] = {}
@@ -84,9 +72,7 @@ class Pipeline:
                     del chosen[operand]
         # Half of the room leaves space for a second program on the SM, whose work hides this one's waits.
         slots = next((slots for slots in range(_MOST_SLOTS, 2, -1) if cost(slots) <= room // 2), 2)
-        self.overlapped = _accumulating(self.program) if overlap and slots > 2 and any(map(grid.moves, chosen)) else []
-        """The products that may still be running, and reading their slots, during the next step."""
-        self._ahead = slots - 1 - bool(self.overlapped)
+        self._ahead = slots - 1
         for operand in chosen:
             storage = self._storage(operand, slots if grid.moves(operand) else 1, swizzles.get(operand.buffer))
             assert storage
@@ -210,7 +196,6 @@ class Pipeline:
         """Asks for later blocks, waits for this step's, and says where they are.
 
         With `n` slots it asks `n - 1` steps ahead, so the slot that it refills holds a block older than this step's.
-        Where products overlap it asks one step less, and spares the last step's block too.
         """
         b, windows = self.b, {operand.buffer: self._slot(operand, ZERO) for operand in self.buffers}
         if self._counts:

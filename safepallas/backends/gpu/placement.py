@@ -122,11 +122,6 @@ class Placement:
         self._live: list[tuple[int, int, int]] = [(0, len(self._ops), registers_for(b.shape)) for b in self.resident]
         for op in reversed(self._ops):
             self._visit(op)
-        starts = ((op, program.definitions[op.inputs[2]]) for op in self._ops if op.params.get("overlaps"))  # type: ignore[index]
-        self.overlapped = {
-            op: load for op, load in starts if load.view.buffer in self.resident and op.output not in self.homes
-        }
-        """The products that nothing waits for until their accumulator is used, each with its load of that."""
 
     def room(self, op: Op) -> int:
         """The registers that are not holding a matrix when the op runs."""

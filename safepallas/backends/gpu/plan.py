@@ -19,7 +19,7 @@ from safepallas.ir.program import Buffer, Op, Program, Space, walk
 from safepallas.ir.prune import keep, needed
 
 _CHOICES = (
-    Choices(prefetch_bytes=208 * 1024, cache=True, accumulate=True, overlap=True),
+    Choices(prefetch_bytes=208 * 1024, cache=True, accumulate=True),
     Choices(prefetch_bytes=96 * 1024, cache=True, accumulate=True),
     Choices(prefetch_bytes=0, cache=True, accumulate=True),
     Choices(prefetch_bytes=0, cache=False, accumulate=True),
@@ -92,12 +92,7 @@ class Plan(NamedTuple):
 def _lower(program: Program, choices: Choices) -> Plan:
     lowering = Lowering(Placement(schedule(program, choices), choices.cache))
     lowering.run(lowering.program.body)
-    if lowering.placement.overlapped:
-        lowering.b.effect("drain")
     body = keep(lowering.b.ops, needed(lowering.b.ops, lambda op: op.name not in _REMOVABLE))
-    marked = any(op.params.get("overlaps") for op in walk(lowering.program.body))
-    if marked and not any(op.params.get("overlaps") for op in walk(body)):  # the slot was spent for nothing
-        return _lower(program, choices._replace(overlap=False))
     arrays = tuple(lowering.storage[operand.buffer].memory for operand in lowering.program.operands)
     return Plan(lowering.program, arrays, share(body))
 

@@ -163,7 +163,6 @@ def multiply(context: Context, op: Op, tile: Tile, shape: Shape, total: Atom) ->
     left = _Side(context, op, 0, batch, row, bands * WGMMA_ROWS)
     right = _Side(context, op, 1, batch, column, total.shape[1] * WGMMA_COLUMNS)
     steps, running = cdiv(left.depth, left.width), context.hold(total.shape, total.dtype)
-    overlaps = op in context.placement.overlapped and bool(left.fetched and right.fetched) and total.shape[1] == groups
     b.store(running, total)
 
     def accumulate(step: Index, count: int = 1) -> None:
@@ -177,8 +176,8 @@ def multiply(context: Context, op: Op, tile: Tile, shape: Shape, total: Atom) ->
         for piece in pieces:
             context.touch(piece.storage, False)
         views, forms = tuple(View(piece.storage.memory, ()) for piece in pieces), tuple(piece[3:] for piece in pieces)
-        result, params = Var(total.shape, total.dtype), {"forms": forms, "overlaps": overlaps}
-        b.append(Op("wgmma", (b.load(running), *starts), (result,), params, views, (), op.source))
+        result = Var(total.shape, total.dtype)
+        b.append(Op("wgmma", (b.load(running), *starts), (result,), {"forms": forms}, views, (), op.source))
         b.store(running, result)
 
     if left.fetched and right.fetched:

@@ -44,8 +44,6 @@ class Choices(NamedTuple):
     """Whether an input that is read more than once, or across its rows, is first copied on chip."""
     accumulate: bool
     """Whether every output that is read back stays on chip until its last visit."""
-    overlap: bool = False
-    """Whether a slot is spent on letting products run on into the next step."""
 
 
 def schedule(program: Program, choices: Choices) -> Program:
@@ -88,7 +86,7 @@ class _Scheduler(Rewriter):
         arrays = {operand.buffer: self.array_of(operand) for operand in program.operands}
         self.b.constant_buffers = {operand.buffer for operand in self.operands if operand.result is None}
         self.grid = Grid(self.b, program, arrays)
-        self.pipeline = Pipeline(self.grid, self.facts, choices.prefetch_bytes, choices.overlap)
+        self.pipeline = Pipeline(self.grid, self.facts, choices.prefetch_bytes)
         self.windows: dict[Buffer, View] = {}
         """Where each buffer lies, unless it stands for itself."""
         self.record: list[View] = []
@@ -148,9 +146,6 @@ class _Scheduler(Rewriter):
 
     def on_select(self, op: Op, *inputs: Atom) -> Any:
         return inputs[1] if self.pipeline.fills(op) else self.copy(op, inputs)
-
-    def on_matmul(self, op: Op, *inputs: Atom) -> Any:
-        return self.copy(replace(op, params={**op.params, "overlaps": op in self.pipeline.overlapped}), inputs)
 
     def on_check(self, op: Op, failed: Atom, *numbers: Atom) -> None:
         lowest = self.b.all_of(failed, self.b.less(numbers[0], self.b.load(self.record[0])))

@@ -245,11 +245,8 @@ def _tiles(ref: Any, transposed: bool) -> Any:
     return mgpu.memref_transpose(tiles, (0, 1, 3, 2) if transposed else (1, 0, 2, 3))
 
 
-def wgmma(total: Array, *pairs: tuple[Operand, Operand], overlaps: bool = False) -> Array:
-    """Adds the product of each pair to `total`, which is in the matrix layout, and waits for the result.
-
-    With `overlaps` it waits only for earlier products, and until `drain` only another `wgmma` may use the result.
-    """
+def wgmma(total: Array, *pairs: tuple[Operand, Operand]) -> Array:
+    """Adds the product of each pair to `total`, which is in the matrix layout, and waits for the result."""
     operands = [operand for pair in pairs for operand in pair]
     swizzle = operands[0].ref.shape[-1] * np.dtype(operands[0].ref.dtype).itemsize
     shape = (64 * total.shape[0], 8 * total.shape[1])
@@ -264,13 +261,8 @@ def wgmma(total: Array, *pairs: tuple[Operand, Operand], overlaps: bool = False)
         for a, b in zip(tiles[::2], tiles[1::2]):
             accumulator = mgpu.wgmma(accumulator, a, b, swizzle=swizzle)
         _effect("wgmma.commit_group.sync.aligned;")
-        _effect(f"wgmma.wait_group.sync.aligned {int(overlaps)};")
+        _effect("wgmma.wait_group.sync.aligned 0;")
         return mgpu.optimization_barrier(accumulator.value).registers  # no use of the result may precede the wait
 
     strips = _jax_gpu.ref_type(_jax_gpu.swizzled(swizzle), False)
     return _call(body, [total], (total.shape[:-1], total.dtype), [(operand.ref, strips) for operand in operands])
-
-
-def drain() -> None:
-    """Waits for every product."""
-    _call(lambda: _effect("wgmma.wait_group.sync.aligned 0;"))

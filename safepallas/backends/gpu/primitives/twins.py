@@ -103,14 +103,10 @@ def _matrix(operand: Operand, dtype: Any) -> Array:
     return matrix.T if operand.transposed else matrix
 
 
-def wgmma(total: Array, *pairs: tuple[Operand, Operand], overlaps: bool = False) -> Array:
+def wgmma(total: Array, *pairs: tuple[Operand, Operand]) -> Array:
     bands, groups = total.shape[:2]
     for a, b in pairs:
         product = lax.dot(_matrix(a, total.dtype), _matrix(b, total.dtype), precision=lax.Precision.HIGHEST)
         # Rows are (band, warp, half, quad) and columns are (group, thread of the quad, pair).
         total += product.reshape(bands, 4, 2, 8, groups, 4, 2).transpose(0, 4, 2, 6, 1, 3, 5).reshape(total.shape)
     return total
-
-
-def drain() -> None:
-    """Here a product is finished as soon as it starts."""
