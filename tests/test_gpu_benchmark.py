@@ -1,4 +1,4 @@
-"""The GPU benchmark's kernels and rivals agree, so that its first run on hardware measures rather than fails."""
+"""The GPU benchmark's kernels and rivals agree, so that a run on hardware measures rather than fails."""
 
 import importlib.util
 

@@ -40,7 +40,7 @@ _LEAST_BYTES = 2048
 """A smaller block is not worth a barrier."""
 _LINE_BYTES = 128
 _LEAST_REUSE, _LEAST_PADDED_BYTES = 8, 2**20
-"""Measured on an H100: padding an array costs about as much as misaligned rows add to five reads of it."""
+"""From the H100 benchmark: a copy of an array costs about what misaligned rows add to five reads of it."""
 
 
 def padded_shape(program: Program, operand: Operand) -> Shape:
